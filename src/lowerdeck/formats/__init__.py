@@ -1,0 +1,1 @@
+"""Wire formats. Nothing here imports torch, so reading a file starts at once."""

@@ -1,0 +1,1 @@
+"""A small SSA form: immutable nodes that point at their operands."""

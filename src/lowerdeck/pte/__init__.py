@@ -1,0 +1,1 @@
+"""ExecuTorch programs: CPU kernel calls, memory planning, and writing the file."""

@@ -1,0 +1,2 @@
+def check_for_collapse(*a):
+    pass

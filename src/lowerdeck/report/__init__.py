@@ -1,0 +1,1 @@
+"""What a compile tells its user: as data, text, a page and a C header."""

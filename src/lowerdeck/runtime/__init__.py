@@ -1,0 +1,1 @@
+"""Runs files on the vendors' runtimes, in a process of their own."""

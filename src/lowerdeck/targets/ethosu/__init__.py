@@ -1,0 +1,1 @@
+"""Arm Ethos-U NPUs, through TOSA and Vela."""

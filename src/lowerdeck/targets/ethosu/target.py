@@ -1,0 +1,1 @@
+EthosUTarget = None

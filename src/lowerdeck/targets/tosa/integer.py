@@ -1,0 +1,182 @@
+"""TOSA lowerings of arithmetic on quantized tensors, integer from end to end."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lowerdeck import ops
+from lowerdeck.errors import require
+from lowerdeck.ir.node import Node
+from lowerdeck.ir.quant import Quant
+from lowerdeck.ir.size import product, static
+from lowerdeck.targets.lowering import Lowerings, Value
+from lowerdeck.targets.tosa import layers  # noqa: F401  (registers its lowerings)
+from lowerdeck.targets.tosa.emitter import INT32_MAX, Emitter, dtype_of, grid, zero_point
+from lowerdeck.targets.tosa.lower import COMPARISONS, common
+
+integer = Lowerings("integer TOSA", common)
+
+_TABLE_GAIN = 128  # a 16-bit table's result has seven fractional bits
+
+
+@integer.on(ops.Requantize)
+def requantize(t: Emitter, node: ops.Requantize) -> Value:
+    if node.quant and node.x.quant:
+        return t.on_grid_of(node.x, node)
+    if node.x.quant:
+        return t.op("MUL", t.cast(t.in_units(node.x, node.x.quant.scale), "FP32"), node.x.quant.scale)
+    steps = t.op("CLAMP", t.op("MUL", t[node.x], 1 / grid(node).scale), min_val=-65536, max_val=65536)
+    steps.bound = 65536
+    return t.to_grid(t.cast(steps, "INT32"), grid(node).scale, node)
+
+
+def _common_unit(*operands: Node) -> float:
+    """Fine enough to lose nothing, and coarse enough for a sum to stay well inside 32 bits."""
+    bits = max(grid(operand).bits for operand in operands)
+    return max(grid(operand).scale for operand in operands) / 2 ** (19 if bits == 8 else 14)
+
+
+@integer.on(ops.Binary)
+def binary(t: Emitter, node: ops.Binary) -> Value | None:
+    if node.kind == "mul":
+        return _multiply(t, node)
+    if node.kind == "div":
+        return _divide(t, node)
+    if node.kind in ("min", "max") and node.quant:
+        a, b = (t.cast(t.on_grid_of(operand, node), "INT32") for operand in node.inputs)
+        return t.cast(t.op("MINIMUM" if node.kind == "min" else "MAXIMUM", a, b), dtype_of(node))
+    if node.kind not in ("add", "sub", *COMPARISONS):
+        return None
+    unit = _common_unit(node.a, node.b)
+    a, b = t.in_units(node.a, unit), t.in_units(node.b, unit)
+    if node.kind in COMPARISONS:
+        return t.op(COMPARISONS[node.kind], a, b, dtype="BOOL")
+    return t.to_grid(t.op(node.kind.upper(), a, b, bound=a.bound + b.bound), unit, node)
+
+
+def _multiply(t: Emitter, node: ops.Binary) -> Value:
+    a, b = node.a, node.b
+    if isinstance(b, ops.Const) and node.shape == a.shape and product(b.shape[:-1]) == 1:
+        factors = (b.quant.snap(b.value) if b.quant else b.value).reshape(-1).double()
+        if bool((factors >= 0).all()):
+            return t.to_grid(t[a], (factors * grid(a).scale).tolist(), node, zero_point(a))
+    left, right = t.in_units(a, grid(a).scale), t.in_units(b, grid(b).scale)
+    return t.to_grid(t.op("MUL", left, right, bound=left.bound * right.bound), grid(a).scale * grid(b).scale, node)
+
+
+def table16(t: Emitter, x: Value, entries: Tensor) -> Value:
+    """Interpolates 513 entries over the range of int16, giving int32."""
+    bound = int(entries.abs().max()) * _TABLE_GAIN
+    if t.profile.allows("TABLE", "INT16"):
+        return t.op("TABLE", x, dtype="INT32", bound=bound, table=tuple(entries.tolist()))
+    count = math.prod(static(x.shape))
+    position = t.op("ADD", t.cast(t.reshape(x, (1, count)), "INT32"), 32768)
+    segment, fraction = t.op("ARITHMETIC_RIGHT_SHIFT", position, 7), t.op("BITWISE_AND", position, 127)
+    base, slope = (
+        t.op("GATHER", t.const(column.reshape(1, -1, 1), "INT32"), segment, shape=(1, count, 1))
+        for column in (entries[:-1] * _TABLE_GAIN, entries.diff())
+    )
+    return t.reshape(t.op("ADD", base, t.op("MUL", slope, t.reshape(fraction, slope.shape)), bound=bound), x.shape)
+
+
+def lookup(t: Emitter, x: Node, function: Callable[[Tensor], Tensor], node: Node) -> Value:
+    source, result = grid(x), grid(node)
+    if source.bits == result.bits == 8:
+        codes = result.quantize(function(source.dequantize(torch.arange(-128, 128))).nan_to_num())
+        return t.op("TABLE", t[x], table=tuple(codes.tolist()))
+    # Each 8-bit code lands on an entry of its own, so that nothing is interpolated.
+    wide = Quant(source.scale / _TABLE_GAIN, 0, 16) if source.bits == 8 else source
+    values = function(wide.dequantize(torch.arange(-32768, 32769, 128))).nan_to_num()
+    values = values.clamp(*result.dequantize(torch.tensor([result.lowest, result.highest])).tolist())
+    # Neighbouring entries may differ by no more than 16 bits can hold.
+    unit = max(result.reach * result.scale, float(values.diff().abs().max()) * 1.001) / 32767
+    unit = result.scale if result.bits == 16 and unit <= result.scale * 1.0001 else unit
+    entries = (values / unit).round().clamp(-32767, 32767).long()
+    return t.to_grid(table16(t, t.on_grid_of(x, x.replace(quant=wide)), entries), unit / _TABLE_GAIN, node)
+
+
+@integer.on(ops.Chain, ops.Unary, ops.Elu)
+def table(t: Emitter, node: ops.Chain | ops.Unary | ops.Elu) -> Value:
+    return lookup(t, node.x, node.eval, node)
+
+
+@integer.on(ops.Cast)
+def cast(t: Emitter, node: ops.Cast) -> Value:
+    if node.quant:
+        x = t[node.x]
+        wide = t.cast(x, "INT32")
+        wide.bound = 1 if x.dtype == "BOOL" else x.bound
+        return t.to_grid(wide, 1.0, node)
+    if node.dtype == torch.bool:
+        return t.cast(t.in_units(node.x, grid(node.x).scale), "BOOL")
+    require(not node.is_float, f"{t.profile.name} has no floats")
+    # A value within half a step of a whole number is that number, not the one below it.
+    unit = min(grid(node.x).scale, 1.0) / 2
+    whole = round(1 / unit)
+    steps = t.in_units(node.x, 1 / whole)
+    return t.op("INTDIV", t.op("ADD", steps, t.limited(steps, 1)), whole)
+
+
+@integer.on(ops.Reduce)
+def total(t: Emitter, node: ops.Reduce) -> Value | None:
+    if node.kind not in ("sum", "mean"):
+        return None
+    count = math.prod(static(node.x.shape[axis] for axis in node.axes))
+    unit = grid(node.x).scale * max(1, count * (grid(node.x).reach + 1) / 2**30)
+    x = t.in_units(node.x, unit)
+    for axis in node.axes:
+        x = t.reduce("REDUCE_SUM", x, axis)
+    return t.to_grid(x, unit / count if node.kind == "mean" else unit, node)
+
+
+def _inverse_root(t: Emitter, x: Value, root: int) -> tuple[Value, Value]:
+    """For x >= 1, (m, s) such that x ** (-1 / root) = m / (32767 * 128) * 2 ** (s - (31 - root) / root)."""
+    headroom = t.op("SUB", t.op("CLZ", x), 1)
+    steps = t.op("ARITHMETIC_RIGHT_SHIFT", headroom, 1) if root == 2 else headroom
+    normalized = t.op("LOGICAL_LEFT_SHIFT", x, t.op("ADD", steps, steps) if root == 2 else steps)
+    position = t.op("SUB", t.op("ARITHMETIC_RIGHT_SHIFT", normalized, 15), 32768, bound=32768)
+    mantissas = (torch.arange(513, dtype=torch.float64) * 2.0 ** (root - 9)).clamp(min=1)
+    entries = (32767 * mantissas ** (-1 / root)).round().long()
+    return table16(t, t.rescale(position, 1.0, "INT16"), entries), steps
+
+
+def _divide(t: Emitter, node: ops.Binary) -> Value:
+    a, b = (t.in_units(operand, grid(operand).scale) for operand in node.inputs)
+    mantissa, steps = _inverse_root(t, t.op("MAXIMUM", t.op("ABS", b), 1), 1)
+    signed = t.op("MUL", t.op("ARITHMETIC_RIGHT_SHIFT", mantissa, 7, round=True), t.limited(b, 1))
+    product = t.op("MUL", a, signed)
+    quotient = t.op("ARITHMETIC_RIGHT_SHIFT", product, t.op("SUB", 30, steps), round=True, bound=a.bound * 32767)
+    return t.to_grid(quotient, grid(node.a).scale / grid(node.b).scale / 32767, node)
+
+
+@integer.on(ops.Normalize)
+def normalize(t: Emitter, node: ops.Normalize) -> Value:
+    last, (width,) = node.rank - 1, static(node.shape[-1:])
+    require(width <= 16384, "its rows are too long for 32-bit sums")
+    source = grid(node.x)
+    # Deviations from the mean span at most the grid, and are held in 16 bits.
+    unit = source.scale * 2.0 ** (source.bits - 15)
+    x = t.in_units(node.x, unit / 1024)
+    if node.centered:
+        mean = t.rescale(
+            t.reduce("REDUCE_SUM", t.in_units(node.x, source.scale), last), source.scale / unit / width, "INT16"
+        )
+        x = t.op("SUB", x, t.rescale(mean, 1024.0, "INT32"), bound=2**26)
+    deviations = t.rescale(t.rescale(x, 1 / 1024, "INT16"), 1.0, "INT32")
+    shift = (width - 1).bit_length()
+    squares = (
+        t.rescale(t.op("MUL", deviations, deviations, bound=2**30), 2.0**-shift, "INT32")
+        if shift > 1
+        else t.op("MUL", deviations, deviations, shift=shift)
+    )
+    floor = round(node.epsilon / unit**2 * width / 2**shift)
+    require(floor < 2**30, "its epsilon dwarfs its input")
+    mantissa, steps = _inverse_root(t, t.op("ADD", t.reduce("REDUCE_SUM", squares, last), max(floor, 1)), 2)
+    # No deviation exceeds the root of the sum of squares, so the product below stays inside 32 bits.
+    gain = 2.0 ** min(2, 8 - (shift + 1) // 2)
+    factor = t.op("ARITHMETIC_RIGHT_SHIFT", t.rescale(mantissa, gain, "INT32"), t.op("SUB", 15, steps), round=True)
+    scale = gain * 32767 * _TABLE_GAIN * 2**-0.5 * math.sqrt(2**shift / width)
+    bound = min(int(scale * math.sqrt(1.6 * width)), INT32_MAX)
+    return t.to_grid(t.op("MUL", deviations, factor, bound=bound), 1 / scale, node)

@@ -1,0 +1,29 @@
+"""A .pte for the stock ExecuTorch runtime, with XNNPACK as its delegate."""
+
+from lowerdeck.errors import require_extra
+from lowerdeck.pte.method import DelegateCall
+from lowerdeck.quantize.result import Support
+from lowerdeck.runtime import jobs, sessions
+from lowerdeck.runtime.worker import shared_worker
+from lowerdeck.targets.base import PteTarget
+from lowerdeck.targets.lowering import Route
+from lowerdeck.targets.partition import Partition
+from lowerdeck.targets.xnnpack import blob, lower
+
+
+class XnnpackTarget(PteTarget):
+    device = "xnnpack"
+    runtime = sessions.EXECUTORCH
+    support = Support(has_float=True)
+    most_nodes = blob.MOST_NODES
+
+    def prepare_tools(self, verify: bool) -> None:
+        if verify:
+            require_extra("executorch", "xnnpack", "Verifying a .pte")
+            shared_worker().preload(jobs.EXECUTORCH)
+
+    def delegate_route(self) -> Route:
+        return lower.lower
+
+    def encode(self, partition: Partition) -> DelegateCall:
+        return blob.encode(partition)

@@ -1,0 +1,1 @@
+"""Rewrites that keep the graph's meaning and suit every target."""

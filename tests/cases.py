@@ -1,0 +1,204 @@
+"""The one table of operator cases that every target runs."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from support import Net
+from torch import nn
+from torch.nn import functional as F
+
+
+@dataclass
+class Case:
+    build: object
+    core: bool = False
+    """It must stay wholly in the delegate."""
+    int8: bool = True
+    """Eight bits can represent it."""
+
+    def __call__(self):
+        torch.manual_seed(0)
+        model, *inputs = self.build()
+        inputs = [torch.randn(x) if isinstance(x, tuple) else x for x in inputs]
+        return (model.eval() if isinstance(model, nn.Module) else Net(model)), tuple(inputs)
+
+
+def nhwc(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+def trained(norm):
+    for tensor in (norm.weight, norm.bias, *(b for b in norm.buffers() if b.is_floating_point())):
+        nn.init.uniform_(tensor, 0.5, 2)
+    return norm
+
+
+def tied(*shape):
+    return torch.randint(3, shape).float()
+
+
+def with_dead_row():
+    mask = torch.rand(1, 1, 5, 5) > 0.3
+    mask[..., 2, :] = False
+    return mask
+
+
+def additive(mask):
+    return torch.where(mask, torch.randn(mask.shape), -math.inf)
+
+
+def squeeze_excite(m, x):
+    x = F.silu(m.norm(m.depthwise(F.hardswish(m.expand(x)))))
+    return m.project(x * F.hardsigmoid(m.gate(x.mean((2, 3), keepdim=True))))
+
+
+def shuffle(m, x):
+    left, right = m.first(x).chunk(2, 1)
+    joined = torch.cat((left, m.branch(right).relu()), 1)
+    return m.last(joined.view(1, 2, 4, 6, 6).transpose(1, 2).reshape(1, 8, 6, 6))
+
+
+def assign_slice(x):
+    y = x * 2
+    y[:, 1:3] = x[:, :2]
+    return y
+
+
+def read_view_after_write(x):
+    y = x + 1
+    row = y[0]
+    y.mul_(3)
+    return row + 0
+
+
+def spelled_gelu(x):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+sdpa = F.scaled_dot_product_attention
+QKV = [(1, 2, 5, 8)] * 3
+
+CORE = {
+    "bmm": lambda: (torch.bmm, (2, 3, 6), (2, 6, 4)),
+    "matmul_broadcast": lambda: (torch.matmul, (2, 1, 3, 6), (4, 6, 5)),
+    "matmul_shared_right": lambda: (torch.matmul, (2, 3, 4, 6), (2, 1, 6, 5)),
+    "matmul_vectors": lambda: (lambda a, b, v: (v @ a, b @ v), (2, 6, 5), (3, 4, 6), (6,)),
+    "avg_pool_counted": lambda: (nn.AvgPool2d(3, 2, 1), (1, 3, 8, 9)),
+    "avg_pool_uncounted": lambda: (nn.AvgPool2d((3, 2), (2, 3), 1, True, False), (2, 3, 8, 9)),
+    "avg_pool_divisor": lambda: (nn.AvgPool2d(3, 2, 1, True, divisor_override=5), (3, 8, 6)),
+    "amax": lambda: (lambda x: (x.amax((0, 2)), x.amax(-1, True), x.amax()), (3, 4, 5)),
+    "max_ties": lambda: (lambda x: (*x.max(1), *x.max(0, True), *x.max(-1)), tied(3, 7, 4)),
+    "max_indices_only": lambda: (lambda x: x.max(2)[1], tied(2, 1, 3, 2, 2, 3)),
+    "max_of_vector": lambda: (lambda x: tuple(x.max(0)), tied(9)),
+    "to_channels_last": lambda: (lambda x: x.to(memory_format=torch.channels_last) * 2, (1, 3, 4, 5)),
+    "from_channels_last": lambda: (lambda x: x.contiguous() + 1, nhwc(2, 3, 4, 5)),
+    "channels_last_conv": lambda: (nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last), nhwc(1, 3, 6, 5)),
+    "layer_norm": lambda: (nn.Sequential(trained(nn.LayerNorm(16)), nn.Linear(16, 8)), (2, 5, 16)),
+    "attention": lambda: (sdpa, *QKV),
+    "attention_causal": lambda: (lambda q, k, v: sdpa(q, k, v, is_causal=True, scale=0.3), *QKV),
+    "attention_dead_row": lambda: (Net(lambda m, q, k, v: sdpa(q, k, v, m.mask), mask=with_dead_row()), *QKV),
+    "attention_additive_input": lambda: (sdpa, *QKV, additive(with_dead_row())),
+    "attention_grouped": lambda: (lambda *x: sdpa(*x, enable_gqa=True), (1, 4, 5, 8), *QKV[1:]),
+    "gelus": lambda: (lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), spelled_gelu(x)), (4, 16)),
+    "means": lambda: (lambda x: (x.mean(-1), x.mean((0, 2)), x.mean((2, 3)), x.sum(1)), torch.rand(2, 3, 4, 5)),
+    "conv_batch_norm": lambda: (
+        nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), trained(nn.BatchNorm2d(8)), nn.ReLU6(), nn.MaxPool2d(3, 2, 1)),
+        (1, 3, 12, 11),
+    ),
+    "conv_grouped_dilated": lambda: (nn.Conv2d(4, 6, (3, 2), padding="same", dilation=(2, 1), groups=2), (2, 4, 7, 6)),
+    "conv_depth_multiplier": lambda: (nn.Conv2d(3, 6, 3, 2, groups=3), (1, 3, 8, 8)),
+    "conv1d_reflect": lambda: (nn.Conv1d(3, 4, 3, padding=2, padding_mode="reflect"), (2, 3, 9)),
+    "conv3d": lambda: (nn.Conv3d(4, 4, (3, 2, 2), (2, 1, 1), 1, groups=2), (1, 4, 5, 4, 4)),
+    "deconv": lambda: (nn.ConvTranspose2d(3, 4, 3, 2, 1, 1), (1, 3, 4, 5)),
+    "deconv_dilated": lambda: (nn.ConvTranspose1d(2, 4, 3, 3, 0, 2, 2, dilation=2), (1, 2, 5)),
+    "deconv3d": lambda: (nn.ConvTranspose3d(2, 3, 2, 2), (1, 2, 2, 3, 3)),
+    "squeeze_excite": lambda: (
+        Net(
+            squeeze_excite,
+            expand=nn.Conv2d(4, 8, 1),
+            depthwise=nn.Conv2d(8, 8, 3, 1, 1, groups=8),
+            norm=trained(nn.BatchNorm2d(8)),
+            gate=nn.Conv2d(8, 8, 1),
+            project=nn.Conv2d(8, 4, 1),
+        ),
+        (1, 4, 6, 6),
+    ),
+    "channel_shuffle": lambda: (
+        Net(shuffle, first=nn.Conv2d(3, 8, 1), branch=nn.Conv2d(4, 4, 3, 1, 1), last=nn.Conv2d(8, 4, 1)),
+        (1, 3, 6, 6),
+    ),
+    "max_pool_ceil_dilated": lambda: (nn.MaxPool2d(3, 2, 1, 2, ceil_mode=True), (1, 2, 9, 10)),
+    "pool3d": lambda: (lambda x: (F.max_pool3d(x, 2), F.avg_pool3d(x, 2, 1, 1)), (1, 2, 4, 4, 5)),
+    "adaptive_avg_pool": lambda: (nn.AdaptiveAvgPool2d((3, 2)), (1, 2, 7, 6)),
+    "bilinear": lambda: (
+        lambda x: [F.interpolate(x, (7, 10), mode="bilinear", align_corners=a) for a in (False, True)],
+        (1, 2, 4, 5),
+    ),
+    "nearest": lambda: (lambda x: (F.interpolate(x, scale_factor=2), F.interpolate(x, (5, 3))), (1, 2, 4, 5)),
+    "bicubic": lambda: (lambda x: F.interpolate(x, scale_factor=1.5, mode="bicubic"), (1, 2, 4, 5)),
+    "pixel_shuffle": lambda: (nn.Sequential(nn.Conv2d(2, 8, 1), nn.PixelShuffle(2)), (1, 2, 3, 4)),
+    "group_norm": lambda: (trained(nn.GroupNorm(2, 6)), (2, 6, 4, 4)),
+    "rms_norm": lambda: (nn.RMSNorm(16), (3, 16)),
+    "softmaxes": lambda: (lambda x: (x.softmax(1), x.log_softmax(-1)), (2, 5, 6)),
+    "activations": lambda: (
+        lambda x: (F.elu(x), F.selu(x), F.celu(x, 0.5), F.leaky_relu(x, 0.2), F.mish(x), F.softplus(x), x.tanh()),
+        (4, 16),
+    ),
+    "slices": lambda: (lambda x: (x[:, 1::2], x[1, :, ::3], x.flip(1), x.roll(2, 2), x.repeat(1, 2, 1)), (2, 6, 7)),
+    "cumsum": lambda: (lambda x: x.cumsum(1), (2, 7, 3)),
+    "einsum": lambda: (lambda a, b: torch.einsum("bij,bkj->bki", a, b), (2, 3, 6), (2, 4, 6)),
+    "lstm": lambda: (nn.LSTM(4, 6, 2, bidirectional=True, proj_size=3), (4, 2, 4)),
+    "slice_assignment": lambda: (assign_slice, (3, 5)),
+    "view_read_after_write": lambda: (read_view_after_write, (3, 5)),
+    "rank_7": lambda: (lambda x: x.view(2, 3, 2, 2, 2, 2, 2).permute(6, 4, 2, 0, 5, 3, 1).flatten() * 2, (12, 16)),
+    "outputs_are_inputs": lambda: (lambda x, unused: (x, x, torch.ones(2), x.sum()), torch.rand(2, 3), (4,)),
+    "transformer_layer": lambda: (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (2, 6, 16)),
+}
+
+WITH_KERNELS = {
+    "embedding": lambda: (nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 4)), torch.randint(20, (2, 5))),
+    "attention_mask_input": lambda: (sdpa, *QKV, with_dead_row()),
+    "masked_softmax": lambda: (
+        lambda x, keep: x.masked_fill(keep == 0, -1e9).softmax(-1),
+        (3, 6),
+        torch.tensor([[1, 1, 1, 1, 0, 0]]),
+    ),
+    "where": lambda: (lambda c, a, b: torch.where(c, a, b * 2), torch.rand(3, 4) > 0.5, (3, 4), (4,)),
+    "gather": lambda: (lambda x, i: (x.gather(1, i), x[:, i[0] - 2]), (3, 5), torch.randint(5, (3, 2))),
+    "max_pool_indices": lambda: (nn.MaxPool2d(3, 2, 1, return_indices=True), tied(1, 2, 6, 6)),
+}
+
+FLOAT_ONLY = {
+    "comparisons": lambda: (lambda a, b: (a > b, a <= 0, (a != b) & ~(a < 1), (a > 0).any(1)), (3, 4), (4,)),
+    "integers": lambda: (
+        lambda a, b: (a + b * 3, a // b, a % b, a.abs().max(1)[0], a.t().float() / 2, a.cumsum(0), a > b),
+        torch.randint(-9, 9, (3, 4)),
+        torch.tensor([2, -3, 5, 1]),
+    ),
+    "large_integers_move": lambda: (lambda a: a.t().flip(0), torch.randint(-(2**30), 2**30, (3, 4))),
+    "rounding": lambda: (
+        lambda x: (x.round(), x.trunc(), x.floor(), x.sign(), x.long(), x.bool(), x % 0.75),
+        torch.arange(-12, 12) / 4,
+    ),
+    "trigonometry": lambda: (lambda x: ((x * 9).sin(), (x * 9).cos(), x.atan(), x.sinh(), x.expm1()), (64,)),
+    "powers": lambda: (lambda x: (x**3, x.abs() ** 1.3, 2**x, x.abs().rsqrt(), x.abs().log1p(), x.erf()), (16,)),
+    "scatter": lambda: (
+        lambda x, i, v: (x.scatter(1, i, v), x.scatter_add(1, i // 2, v), x.index_put((i[0] % 3,), x[:1])),
+        (3, 5),
+        torch.tensor([[0, 4], [2, 1], [3, 0]]),
+        (3, 2),
+    ),
+    "computed_weights": lambda: (lambda x, w, b: F.conv2d(x, w, b, 2, 1), (1, 2, 6, 6), (3, 2, 3, 3), (3,)),
+    "decomposed": lambda: (
+        lambda a, b: (torch.lerp(a, b, 0.3), F.glu(a), a.logsumexp(1), F.normalize(a)),
+        (3, 4),
+        (3, 4),
+    ),
+}
+
+CASES = {
+    **{name: Case(build, core=True) for name, build in CORE.items()},
+    **{name: Case(build) for name, build in WITH_KERNELS.items()},
+    **{name: Case(build, int8=False) for name, build in FLOAT_ONLY.items()},
+}
