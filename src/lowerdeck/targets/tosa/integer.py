@@ -35,7 +35,7 @@ def requantize(t: Emitter, node: ops.Requantize) -> Value:
 def _common_unit(*operands: Node) -> float:
     """Fine enough to lose nothing, and coarse enough for a sum to stay well inside 32 bits."""
     bits = max(grid(operand).bits for operand in operands)
-    return max(grid(operand).scale for operand in operands) / 2 ** (19 if bits == 8 else 14)
+    return max(grid(operand).scale for operand in operands) / 2 ** (19 if bits == 8 else 13)
 
 
 @integer.on(ops.Binary)

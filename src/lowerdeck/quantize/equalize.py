@@ -1,0 +1,197 @@
+"""Gives channels of unlike range a scale each, folded into the weights on both sides.
+
+Neither runtime has per-channel scales for activations, but a scale passes through pooling, ReLU and sums.
+It also passes through `x * gate(x)`, such as SiLU, at the price of two more multiplications.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lowerdeck import ops
+from lowerdeck.ir.graph import Graph
+from lowerdeck.ir.node import Node
+from lowerdeck.ir.quant import Quant
+from lowerdeck.quantize.ranges import Range, rounding_variance
+from lowerdeck.quantize.statistics import Statistics
+
+# Each activation's gate, and how far from zero the gate still changes by half a step.
+_GATES = {"silu": ("sigmoid", 6.25), "hardswish": ("hardsigmoid", 3.0)}
+_STRENGTHS = (0.5, 0.75, 1.0)
+
+
+@dataclass(eq=False)
+class Group:
+    """Tensors that must all carry the same scale on each channel."""
+
+    nodes: list[Node] = field(default_factory=list)
+    sinks: list[Node] = field(default_factory=list)
+    is_free: bool = True
+
+    @property
+    def gates(self) -> list[Node]:
+        return [node for node in self.nodes if isinstance(node, ops.Chain)]
+
+
+@dataclass
+class Equalization:
+    scales: Tensor
+    """Each channel is divided by its scale."""
+    ranges: dict[Node, Range]
+    gain: float
+
+
+def _commutes(bounds: tuple[float, float]) -> bool:
+    return all(bound == 0 or math.isinf(bound) for bound in bounds)
+
+
+def _absorbs(node: Node) -> bool:
+    """Whether the node can undo a scale on its input, and put one on its result."""
+    if isinstance(node, ops.Weighted):
+        return isinstance(node.weight, ops.Const) and isinstance(node.bias, ops.Const | None)
+    if isinstance(node, ops.Binary) and node.kind == "mul" and isinstance(node.b, ops.Const) and not node.b.quant:
+        return node.shape == node.a.shape and node.b.numel == node.b.shape[-1]
+    return False
+
+
+def _carried(node: Node) -> list[Node]:
+    """The operands whose channel scales pass through the node."""
+    last = node.rank - 1
+    match node:
+        case ops.MaxPool() | ops.AvgPool() | ops.Resize() | ops.Reshape() | ops.Broadcast() | ops.Slice():
+            passes = True
+        case ops.Transpose():
+            passes = node.perm[-1] == last
+        case ops.Pad():
+            passes = node.value == 0
+        case ops.Reduce():
+            passes = node.kind != "prod"
+        case ops.Clamp():
+            passes = _commutes(node.bounds)
+        case ops.Chain():
+            passes = node.label in _GATES
+        case ops.Binary("mul", a, b):
+            return [x for x in (a, b) if x.shape == node.shape and a is not b][:1]
+        case ops.Binary("add" | "sub", a, b):
+            return [x for x in (a, b) if not isinstance(x, ops.Const)] if a.shape[-1] == b.shape[-1] else []
+        case _:
+            passes = False
+    return [node.inputs[0]] if passes and node.inputs[0].shape[-1:] == node.shape[-1:] else []
+
+
+def find_groups(graph: Graph) -> list[Group]:
+    groups: dict[Node, Group] = {}
+    for node in graph.nodes:
+        has_channels = (
+            node.dtype == torch.float32 and node.rank and isinstance(node.shape[-1], int) and node.shape[-1] > 1
+        )
+        carried = _carried(node) if has_channels and node.inputs and not _absorbs(node) else []
+        joined = sorted({groups[x] for x in carried}, key=lambda group: -len(group.nodes)) or [Group()]
+        group = groups[node] = joined[0]
+        for other in joined[1:]:
+            group.nodes += other.nodes
+            group.sinks += other.sinks
+            group.is_free &= other.is_free
+            groups |= dict.fromkeys(other.nodes, group)
+        group.nodes.append(node)
+        is_source = _absorbs(node) and _commutes(getattr(node, "bounds", ops.UNBOUNDED))
+        group.is_free &= bool(has_channels and (carried or is_source)) and not node.quant
+        for operand in node.inputs:
+            if _absorbs(node) and operand is node.inputs[0]:
+                groups[operand].sinks.append(node)
+            elif operand not in carried:
+                groups[operand].is_free = False
+    for node in graph.results:
+        groups[node].is_free = False
+    return [group for group in dict.fromkeys(groups.values()) if group.is_free]
+
+
+def _column_scales(layer: ops.Weighted, scales: Tensor) -> Tensor:
+    """The scale of the input channel that each weight reads."""
+    groups, outputs = getattr(layer, "groups", 1), layer.weight.eval().shape[0]
+    columns = scales.reshape(groups, -1)
+    columns = columns if groups == 1 else columns.repeat_interleave(outputs // groups, 0)
+    return columns.reshape(len(columns), *[1] * (layer.weight.rank - 2), -1)
+
+
+def weight_errors(layer: Node, found: dict[Node, Statistics], power: Tensor, candidates: list[Tensor]) -> Tensor:
+    """The error from rounding the layer's weights, for each choice of scales on its input."""
+    if not isinstance(layer, ops.Weighted) or layer not in found or layer.weight.shape[-1] == 1:
+        return torch.zeros(len(candidates))
+    weight = layer.weight.eval()
+    largest = weight.abs().amax((1, 2), keepdim=True) if weight.dim() == 4 else weight.abs()
+    errors = []
+    for scales in candidates:
+        steps = (largest * _column_scales(layer, scales)).flatten(1).amax(1) / 127
+        sensitivity = found[layer].sensitivity
+        felt = (steps.square() * sensitivity).mean() * len(sensitivity)
+        errors.append(felt / 12 * (power / scales.square()).mean() * weight[0].numel())
+    return torch.stack(errors)
+
+
+def best_equalization(
+    graph: Graph, group: Group, found: dict[Node, Statistics], ranges: dict[Node, Range], sample_count: int
+) -> Equalization | None:
+    sites = [node for node in group.nodes if node in ranges]
+    extents = {}
+    for site in sites:
+        seen, reader = found[site], graph.sole_user(site)
+        floor = -1.25 * _GATES[reader.label][1] if isinstance(reader, ops.Chain) else -math.inf
+        extents[site] = seen.low.clamp(floor, 0), seen.high.clamp(min=0)
+    if not sites or any(len(found[site].variance) == 1 or not found[site].is_finite for site in sites):
+        return None
+    spans = torch.stack([torch.maximum(-low, high) for low, high in extents.values()])
+    relative = (spans / spans.amax(1, keepdim=True).clamp(min=1e-30)).amax(0)
+    # A channel that was quiet on few samples may be loud on the next, so its range is not trusted in full.
+    relative = (relative + 0.1 * relative.median() + 1 / 255).clamp(max=1)
+    trust = sample_count / (sample_count + 6)
+    candidates = [(relative ** (strength * trust) * 255).ceil() / 255 for strength in _STRENGTHS]
+
+    def scaled_ranges(scales: Tensor) -> dict[Node, Range]:
+        chosen = {}
+        for site, (low, high) in extents.items():
+            lowest, highest = (low / scales).min(), (high / scales).max()
+            error = (found[site].sensitivity * scales.square()).sum() * rounding_variance(highest - lowest)
+            chosen[site] = Range(float(lowest), float(highest), float(error))
+        return chosen
+
+    power, choices = found[sites[-1]].variance, [torch.ones_like(relative), *candidates]
+    in_weights = sum((weight_errors(sink, found, power, choices) for sink in group.sinks), torch.zeros(len(choices)))
+    before = sum(ranges[site].error for site in sites) + float(in_weights[0])
+    options = []
+    for scales, weight_error in zip(candidates, in_weights[1:].tolist()):
+        chosen = scaled_ranges(scales)
+        options.append(Equalization(scales, chosen, before - weight_error - sum(r.error for r in chosen.values())))
+    best = max(options, key=lambda option: option.gain)
+    return best if best.gain > 0.1 * before else None
+
+
+def rescaled(old: Node, node: Node, scales: dict[Node, Tensor]) -> Node:
+    """`node`, restated for operands and a result that are divided by their `scales`."""
+    own = scales.get(old)
+    incoming = scales.get(old.inputs[0]) if old.inputs else None
+    if _absorbs(old) and (own is not None or incoming is not None):
+        if isinstance(node, ops.Binary):
+            factors = node.b.eval() * (1 if incoming is None else incoming) / (1 if own is None else own)
+            return node.replace(b=ops.Const(factors))
+        assert isinstance(node, ops.Weighted)
+        weight, bias = node.weight.eval(), node.bias
+        if incoming is not None:
+            weight = weight * _column_scales(node, incoming)
+        if own is not None:
+            weight = weight / own.reshape(-1, *[1] * (weight.dim() - 1))
+            bias = bias and ops.Const(bias.eval() / own)
+        return node.replace(weight=ops.Const(weight), bias=bias)
+    if own is None:
+        return node
+    if isinstance(node, ops.Chain):
+        kind, reach = _GATES[node.label]
+        factors = ops.Const(own.reshape(*[1] * (node.rank - 1), -1), quant=Quant.covering(0, 1))
+        unscaled = ops.Binary("mul", node.x, factors, quant=Quant.covering(-reach, reach), source=node.source)
+        gate = ops.Unary(kind, unscaled, quant=Quant.covering(0, 1), source=node.source)
+        return ops.Binary("mul", node.x, gate, source=node.source)
+    if isinstance(node, ops.Binary) and node.kind != "mul":
+        return node.map_inputs(lambda x: ops.Const(x.value / own) if isinstance(x, ops.Const) else x)
+    return node

@@ -1,0 +1,149 @@
+"""Measures each site: its range on every sample, and how much the outputs feel an error there."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lowerdeck import ops
+from lowerdeck.errors import InputError
+from lowerdeck.ir.graph import Graph
+from lowerdeck.ir.interpret import Observer, compute, interpret
+from lowerdeck.ir.node import Node
+from lowerdeck.quantize.outputs import centered, channel_groups
+from lowerdeck.quantize.samples import Sample
+
+_PROBES_PER_SAMPLE = 1024
+
+
+@dataclass
+class Statistics:
+    """Vectors run over the last axis, or have one element where channels do not matter."""
+
+    low: Tensor
+    high: Tensor
+    usual_low: float = 0
+    """The mean over samples of each one's minimum."""
+    usual_high: float = 0
+    is_finite: bool = True
+    sensitivity: Tensor = field(default_factory=lambda: torch.zeros(1))
+    """The outputs' relative squared error per unit of variance of independent noise in a channel."""
+    variance: Tensor = field(default_factory=lambda: torch.zeros(1))
+    probes: list[Tensor] = field(default_factory=list)
+    """Some of the elements, with the part of the sensitivity that each stands for."""
+    probe_weights: list[Tensor] = field(default_factory=list)
+
+
+class Runner:
+    """Runs samples in turn, carrying state from each to the next."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.state: dict[str, Tensor] = {}
+
+    def run(self, sample: Sample, observe: Observer) -> list[Tensor]:
+        def with_state(node: Node, value: Tensor) -> Tensor | None:
+            value = self.state.get(node.name, value) if isinstance(node, ops.State) else value
+            return value if (seen := observe(node, value)) is None else seen
+
+        try:
+            results = interpret(self.graph, sample, with_state)
+        except (RuntimeError, IndexError) as error:
+            raise InputError(f"the model fails on a calibration sample: {error}") from error
+        self.state = {name: x.detach() for name, x in zip(self.graph.updates, results[len(self.graph.outputs) :])}
+        return results
+
+
+def _rows(value: Tensor, by_channel: bool) -> Tensor:
+    return value.reshape(-1, value.shape[-1] if by_channel else 1)
+
+
+def measure_ranges(graph: Graph, by_channel: dict[Node, bool], samples: Iterable[Sample]) -> dict[Node, Statistics]:
+    found: dict[Node, Statistics] = {}
+
+    def observe(node: Node, value: Tensor) -> None:
+        if node not in by_channel or not value.numel():
+            return
+        rows = _rows(value, by_channel[node])
+        low, high = (rows.amin(0), rows.amax(0)) if by_channel[node] else (x.reshape(1) for x in value.aminmax())
+        lowest, highest = float(low.min()), float(high.max())
+        if not math.isfinite(highest - lowest):
+            observe(node, value.nan_to_num(0, 0, 0).clamp(-1e37, 1e37))
+            found[node].is_finite = False
+            return
+        seen = found.setdefault(node, Statistics(low, high))
+        seen.low, seen.high = seen.low.minimum(low), seen.high.maximum(high)
+        seen.usual_low += lowest
+        seen.usual_high += highest
+
+    runner = Runner(graph)
+    count = sum(1 for sample in samples if runner.run(sample, observe) is not None)
+    for seen in found.values():
+        seen.usual_low /= count
+        seen.usual_high /= count
+    return {node: found.get(node) or Statistics(torch.zeros(1), torch.zeros(1)) for node in by_channel}
+
+
+def measure_sensitivity(graph: Graph, found: dict[Node, Statistics], samples: Sequence[Sample]) -> None:
+    """One backward pass per sample, from random signs at the outputs, measures all sites at once."""
+    generator = torch.Generator().manual_seed(0)
+    values: dict[Node, Tensor] = {}
+
+    def record(seen: Statistics, value: Tensor, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        by_channel = len(seen.low) > 1
+        weights = gradient.square().div_(len(samples)).nan_to_num_(0, 0, 0)
+        seen.sensitivity = seen.sensitivity + (_rows(weights, True).sum(0) if by_channel else weights.sum())
+        if by_channel:
+            rows = _rows(value, True)
+            rows = rows[:: max(len(rows) // 61, 1) | 1]
+            seen.variance = seen.variance + rows.square().mean(0) / len(samples)
+        stride = _stride(value.numel())
+        picked = slice(len(seen.probes) * 7 % stride, None, stride)
+        seen.probes.append(value.reshape(-1)[picked].nan_to_num(0, 0, 0))
+        seen.probe_weights.append(weights.reshape(-1)[picked] * stride)
+
+    def observe(node: Node, value: Tensor) -> Tensor:
+        if node.quant and node.inputs:  # rounding has no gradient
+            value = compute(node, values)
+        if node in found and value.numel():
+            value = value.view_as(value) if value.requires_grad else value.clone().requires_grad_()
+            value.register_hook(partial(record, found[node], value.detach()))
+        values[node] = value
+        return value
+
+    runner = Runner(graph)
+    for sample in samples:
+        with torch.enable_grad():
+            results = runner.run(sample, observe)
+            pairs = [
+                (x, _direction(node, x.detach(), generator))
+                for node, x in zip(graph.results, results)
+                if x.requires_grad
+            ]
+            if pairs:
+                torch.autograd.backward(*zip(*pairs))
+        values.clear()
+
+
+def _stride(count: int) -> int:
+    """Coprime with the count, so that the probes visit every channel."""
+    stride = max(count // _PROBES_PER_SAMPLE, 1)
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return stride
+
+
+def _direction(output: Node, value: Tensor, generator: torch.Generator) -> Tensor:
+    """Random signs, scaled so that each group of channels counts its error relative to itself."""
+    signs = torch.randint(2, value.shape, generator=generator).to(value.dtype).mul_(2).sub_(1)
+    value = value.nan_to_num(0, 0, 0)
+    for mask in channel_groups(output, value):
+        if mask is None:
+            return centered(signs) / centered(value).norm().clamp(min=1e-3 * float(value.norm()) + 1e-12)
+        signs[mask] /= value[mask].norm().clamp(min=1e-4 * float(value.norm()) + 1e-12)
+    return signs
