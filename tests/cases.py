@@ -84,6 +84,8 @@ CORE = {
     "matmul_broadcast": lambda: (torch.matmul, (2, 1, 3, 6), (4, 6, 5)),
     "matmul_shared_right": lambda: (torch.matmul, (2, 3, 4, 6), (2, 1, 6, 5)),
     "matmul_vectors": lambda: (lambda a, b, v: (v @ a, b @ v), (2, 6, 5), (3, 4, 6), (6,)),
+    "matmul_by_repeated_constant": lambda: (lambda a: a @ torch.full((1, 1), 0.5).expand(6, 4), (3, 6)),
+    "antialias": lambda: (lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True), (1, 2, 7, 9)),
     "avg_pool_counted": lambda: (nn.AvgPool2d(3, 2, 1), (1, 3, 8, 9)),
     "avg_pool_uncounted": lambda: (nn.AvgPool2d((3, 2), (2, 3), 1, True, False), (2, 3, 8, 9)),
     "avg_pool_divisor": lambda: (nn.AvgPool2d(3, 2, 1, True, divisor_override=5), (3, 8, 6)),
@@ -189,6 +191,20 @@ FLOAT_ONLY = {
         torch.tensor([[0, 4], [2, 1], [3, 0]]),
         (3, 2),
     ),
+    "scatter_reductions": lambda: (
+        lambda x, i, v: [
+            x.scatter_reduce(1, i, v, kind, include_self=own)
+            for kind in ("sum", "prod", "mean", "amax", "amin")
+            for own in (False, True)
+        ],
+        (3, 5),
+        torch.tensor([[0, 4, 0], [2, 2, 2]]),
+        (3, 3),
+    ),
+    "masked_scatter": lambda: (lambda x, v: x.masked_scatter(x[0] > 0, v), (3, 4), (12,)),
+    "sort_with_ties": lambda: (lambda x: (*x.sort(dim=0, stable=True), *x.cummax(1), *x.cummin(0)), tied(6, 4)),
+    "top_k": lambda: (lambda x: (*x.topk(2, 1), *x.topk(1, 0, largest=False)), (3, 6, 2)),
+    "position_from_tensor": lambda: (lambda x, i: (x[i], x.take(i)), (4, 3), torch.tensor(-2)),
     "computed_weights": lambda: (lambda x, w, b: F.conv2d(x, w, b, 2, 1), (1, 2, 6, 6), (3, 2, 3, 3), (3,)),
     "decomposed": lambda: (
         lambda a, b: (torch.lerp(a, b, 0.3), F.glu(a), a.logsumexp(1), F.normalize(a)),
@@ -197,8 +213,63 @@ FLOAT_ONLY = {
     ),
 }
 
+
+def conv_relu_two_users(m, x):
+    raw = m.conv(x)
+    return raw.relu() + raw
+
+
+def attention_block(m, x):
+    normed = m.norm(x)
+    return (x + m.attention(normed, normed, normed, need_weights=False)[0]).mean(1)
+
+
+# Shaped after faults that users of on-device compilers report.
+REPORTED = {
+    "add_sub_alpha": lambda: (lambda a, b: (a.add(b, alpha=0.25), a.sub(b, alpha=3)), (2, 6), (2, 6)),
+    "gelu_tanh": lambda: (nn.GELU(approximate="tanh"), torch.linspace(-4, 4, 48).reshape(3, 16)),
+    "conv_relu_two_users": lambda: (Net(conv_relu_two_users, conv=nn.Conv2d(2, 3, 3)), (1, 2, 6, 6)),
+    "grouped_deconv_batchnorm": lambda: (
+        nn.Sequential(nn.ConvTranspose2d(4, 6, 2, stride=2, groups=2), trained(nn.BatchNorm2d(6))),
+        (1, 4, 3, 3),
+    ),
+    "permute_two_consumers": lambda: (lambda x: ((y := x.permute(0, 2, 1)).sum(1), y.reshape(3, 24)), (3, 4, 6)),
+    "channels_last_one_channel": lambda: (nn.Conv2d(1, 3, 1), torch.randn(1, 4, 6, 1).permute(0, 3, 1, 2)),
+    "channels_last_parameter": lambda: (
+        Net(lambda m, x: x + m.offset, offset=nn.Parameter(nhwc(1, 3, 4, 5))),
+        nhwc(1, 3, 4, 5),
+    ),
+    "avg_pool_ceil_count_pad": lambda: (nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=True), (1, 2, 6, 8)),
+    "pool_short_arguments": lambda: (lambda x: (F.max_pool2d(x, 3), F.avg_pool2d(x, [2])), (1, 2, 6, 6)),
+    "negative_pad": lambda: (lambda x: F.pad(x, (1, -2, -1, 1)), (1, 2, 5, 6)),
+    "max_dim_with_indices": lambda: (Net(lambda m, x: tuple(m.conv(x).max(1)), conv=nn.Conv2d(2, 5, 1)), (1, 2, 4, 4)),
+    "prelu_constant_slope": lambda: (
+        Net(lambda m, x: F.prelu(x, m.slope), slope=torch.linspace(0.1, 0.7, 4)),
+        (1, 4, 5, 5),
+    ),
+    "attention_block": lambda: (
+        Net(attention_block, norm=nn.LayerNorm(8), attention=nn.MultiheadAttention(8, 2, batch_first=True)),
+        (1, 5, 8),
+    ),
+    "gru_sequence": lambda: (Net(lambda m, x: m.gru(x)[0], gru=nn.GRU(3, 4, batch_first=True)), (1, 3, 3)),
+    "mean_over_many_elements": lambda: (lambda x: x.mean((1, 2), keepdim=True), torch.rand(1, 260, 260)),
+    "matmul_of_activations": lambda: (lambda a, b: a @ b, (2, 3, 6), (2, 6, 4)),
+    "boxes_and_scores_concat": lambda: (
+        Net(
+            lambda m, x: torch.cat((m.box(x).sigmoid() * 512.0, m.score(x).sigmoid()), 1),
+            box=nn.Conv2d(3, 4, 1),
+            score=nn.Conv2d(3, 2, 1),
+        ),
+        (1, 3, 4, 4),
+    ),
+    "integer_index_arithmetic": lambda: (
+        Net(lambda m, x: m.project(x)[:, torch.arange(3) + 2], project=nn.Linear(5, 6)),
+        (3, 5),
+    ),
+}
+
 CASES = {
-    **{name: Case(build, core=True) for name, build in CORE.items()},
+    **{name: Case(build, core=True) for name, build in (CORE | REPORTED).items()},
     **{name: Case(build) for name, build in WITH_KERNELS.items()},
     **{name: Case(build, int8=False) for name, build in FLOAT_ONLY.items()},
 }

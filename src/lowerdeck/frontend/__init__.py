@@ -8,5 +8,6 @@ from lowerdeck.frontend import (  # noqa: F401  (each registers its importers)
     aten_recurrent,
     aten_reductions,
     aten_shapes,
+    aten_sorting,
     pt2e,
 )

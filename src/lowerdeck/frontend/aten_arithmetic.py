@@ -7,11 +7,9 @@ import torch
 
 from lowerdeck import ops
 from lowerdeck.errors import require
-from lowerdeck.frontend.registry import Call, importer
+from lowerdeck.frontend.registry import Call, importer, require_eval_mode
 from lowerdeck.ir.node import Node, Operand
 from lowerdeck.ops import Clamp, Unary, binary, cast, where
-
-TRAINING = "it was exported in training mode; call model.eval() before torch.export"
 
 _BINARY_KINDS = {
     "mul": "mul", "true_divide": "div", "maximum": "max", "minimum": "min", "remainder": "remainder",
@@ -183,7 +181,7 @@ def convert(call: Call, x: Node | None = None, a: Node | None = None) -> Node:
 
 @importer("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def dropout(x: Node, p: float, train: bool) -> Node:
-    require(not train or p == 0, TRAINING)
+    require_eval_mode(not train or p == 0)
     return x
 
 

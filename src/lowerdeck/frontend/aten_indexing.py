@@ -8,7 +8,7 @@ from lowerdeck import ops
 from lowerdeck.errors import require
 from lowerdeck.frontend.registry import Call, axis_of, importer
 from lowerdeck.ir.node import Node, Operand
-from lowerdeck.ir.size import Dim, product
+from lowerdeck.ir.size import Dim, product, static
 from lowerdeck.ops import Put, Take, cast, reshape
 
 
@@ -22,7 +22,7 @@ def index_select(x: Node, dim: int, index: Node, call: Call) -> Node:
     return reshape(Take(ops.with_rank(x, max(x.rank, 1)), reshape(index, (-1,)), axis_of(dim, x.rank)), call.shape)
 
 
-def _from_start(index: Node, length: Dim) -> Node:
+def from_start(index: Node, length: Dim) -> Node:
     """Negative indices count from the end."""
     index = root = cast(index, torch.int64)
     while isinstance(root, ops.Movement) and len(root.inputs) == 1:
@@ -53,7 +53,7 @@ def _advanced(x: Node, indices: list[Node | None]) -> tuple[Node, Node, int, tup
     at = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     perm = (*others[:at], *axes, *others[at:])
     lengths = [x.shape[axis] for axis in axes]
-    flat = _flat_index([_from_start(index, x.shape[axis]) for axis, index in given.items()], lengths)
+    flat = _flat_index([from_start(index, x.shape[axis]) for axis, index in given.items()], lengths)
     shape = [x.shape[axis] for axis in others]
     return reshape(ops.Transpose(x, perm), (*shape[:at], product(lengths), *shape[at:])), flat, at, perm
 
@@ -61,6 +61,20 @@ def _advanced(x: Node, indices: list[Node | None]) -> tuple[Node, Node, int, tup
 @importer("index _unsafe_index")
 def index(x: Node, indices: list[Node | None]) -> Node:
     return Take(*_advanced(x, indices)[:3])
+
+
+@importer("take")
+def take(x: Node, index: Node) -> Node:
+    return Take(reshape(x, (-1,)), from_start(index, product(x.shape)), 0)
+
+
+@importer("masked_scatter")
+def masked_scatter(x: Node, mask: Node, source: Node, call: Call) -> Node:
+    mask = ops.broadcast(mask, call.shape)
+    kept = cast(reshape(mask, (-1,)), torch.int64)
+    # Where the mask is off, the position is 0 and what is read there is dropped.
+    positions = reshape((ops.Scan("sum", kept, 0) - 1) * kept, call.shape)
+    return ops.where(mask, Take(reshape(source, (-1,)), positions, 0), x)
 
 
 @importer("index_put _unsafe_index_put")
@@ -109,15 +123,52 @@ def gather(x: Node, dim: int, index: Node) -> Node:
 def scatter(
     x: Node, dim: int, index: Node, call: Call, src: Node | None = None, value: Any = 0, reduce: str | None = None
 ) -> Node:
-    require(reduce in (None, "add"), f"its reduction '{reduce}' is not supported")
+    kind = "sum" if call.name == "scatter_add" else {"add": "sum", "multiply": "prod", None: None}[reduce]
+    return _scattered(x, dim, index, ops.full(index.shape, value, x.dtype) if src is None else src, kind)
+
+
+def _scattered(x: Node, dim: int, index: Node, values: Node, kind: str | None) -> Node:
+    """`values` are written if `kind` is None, and else reduced into what is there."""
     if index.numel == 0:
         return x
-    values = ops.full(index.shape, value, x.dtype) if src is None else src
-    for axis, length in enumerate(index.shape if values.rank else ()):
+    whole, index, values = (ops.with_rank(node, max(x.rank, 1)) for node in (x, index, values))
+    for axis, length in enumerate(index.shape):
         values = ops.Slice(values, axis, 0, length)
-    positions = reshape(element_positions(x, dim, index), (-1,))
-    adds = reduce == "add" or call.name == "scatter_add"
-    return reshape(Put(reshape(x, (-1,)), positions, reshape(values, (-1,)), 0, adds), x.shape)
+    if kind in (None, "sum"):
+        positions = reshape(element_positions(x, dim, index), (-1,))
+        return reshape(Put(reshape(x, (-1,)), positions, reshape(values, (-1,)), 0, kind == "sum"), x.shape)
+    # No kernel scatters a product or an extreme, so each position along the axis meets each index.
+    along = axis_of(dim, x.rank)
+    for axis in set(range(x.rank)) - {along}:
+        (missing,) = static([x.shape[axis] - index.shape[axis]])
+        index, values = (ops.pad_axis(node, axis, 0, missing, fill) for node, fill in ((index, -1), (values, 0)))
+    slots = reshape(ops.arange(whole.shape[along]), (-1,) + (1,) * (whole.rank - along))
+    hits = ops.binary("eq", ops.unsqueeze(index, along), slots)
+    unchanged = ops.const(1, x.dtype) if kind == "prod" else ops.unsqueeze(whole, along + 1)
+    arrived = ops.Reduce(kind, ops.where(hits, ops.unsqueeze(values, along), unchanged), (along + 1,))
+    return ops.binary("mul" if kind == "prod" else kind, x, reshape(arrived, x.shape))
+
+
+@importer("scatter_reduce")
+def scatter_reduce(x: Node, dim: int, index: Node, src: Node, reduce: str, include_self: bool) -> Node:
+    require(x.dtype != torch.bool, "it reduces booleans")
+    kind = {"mean": "sum", "amax": "max", "amin": "min"}.get(reduce, reduce)
+    start = x
+    if not include_self:  # any of the arrivals is a neutral start for an extreme
+        neutral = src if kind in ("max", "min") else ops.full(index.shape, kind == "prod", x.dtype)
+        start = _scattered(x, dim, index, neutral, None)
+    result = _scattered(start, dim, index, src, kind)
+    if reduce != "mean":
+        return result
+    ones = ops.full(index.shape, 1, x.dtype)
+    counts = _scattered(ops.full(x.shape, include_self, x.dtype), dim, index, ones, "sum")
+    return ops.binary("div" if x.is_float else "floordiv", result, ops.binary("max", counts, 1))
+
+
+@importer("index_reduce")
+def index_reduce(x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool) -> Node:
+    spread = reshape(index, (-1,) + (1,) * (x.rank - 1 - axis_of(dim, x.rank)) if x.rank else ())
+    return scatter_reduce(x, dim, ops.broadcast(spread, source.shape), source, reduce, include_self)
 
 
 @importer("one_hot", unused="num_classes")

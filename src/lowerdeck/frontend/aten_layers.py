@@ -8,9 +8,8 @@ import torch
 
 from lowerdeck import ops
 from lowerdeck.errors import require
-from lowerdeck.frontend.aten_arithmetic import TRAINING
 from lowerdeck.frontend.aten_shapes import repeat_axis
-from lowerdeck.frontend.registry import Call, importer, per_axis
+from lowerdeck.frontend.registry import Call, importer, per_axis, require_eval_mode
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import product, static
 from lowerdeck.ops import Unary, move_axis, reshape, unsqueeze
@@ -112,7 +111,7 @@ def batch_norm(
 ) -> Node:
     if running_mean is None:
         return _affine(_standardized(x, (0, *range(2, x.rank)), eps), weight, bias, x.rank - 2)
-    require(not training, TRAINING)
+    require_eval_mode(not training)
     gain = _affine(Unary("rsqrt", running_var + eps), weight, None)
     return _affine(x, gain, (0 if bias is None else bias) - running_mean * gain, x.rank - 2)
 
@@ -169,7 +168,7 @@ def attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Node:
-    require(dropout_p == 0, TRAINING)
+    require_eval_mode(dropout_p == 0)
     if enable_gqa:
         key, value = (repeat_axis(x, x.rank - 3, query.shape[-3] // x.shape[-3], True) for x in (key, value))
     masks = [] if attn_mask is None else [attn_mask]

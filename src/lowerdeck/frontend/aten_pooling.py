@@ -10,7 +10,7 @@ from torch import Tensor
 from lowerdeck import ops
 from lowerdeck.frontend.aten_indexing import gather
 from lowerdeck.frontend.aten_shapes import repeat_axis
-from lowerdeck.frontend.registry import Call, importer, per_axis
+from lowerdeck.frontend.registry import Call, KeepWhole, importer, per_axis
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import is_static, product, static
 from lowerdeck.ops import move_axis, reshape
@@ -171,6 +171,9 @@ def upsample(
         for factor, before, after in zip((None if f is None else float(f) for f in factors), sizes, wanted)
         if not is_static([before]) or before
     )
+    repeats = "nearest" in call.name and by_size and all(after % before == 0 for before, after in zip(sizes, wanted))
+    if not (repeats or is_static(wanted)):
+        raise KeepWhole("only ExecuTorch's CPU kernels resize to a dynamic size: in 2D, by a size or a whole factor")
     if call.name == "upsample_bilinear2d" and by_size and x.is_float:
         return move_axis(ops.Resize(move_axis(x, 1, -1), (wanted[0], wanted[1]), bool(align_corners)), -1, 1)
     for axis, factor in enumerate(factors, 2):
@@ -179,10 +182,10 @@ def upsample(
             x = repeat_axis(x, axis, after // before, each_element=True)
             continue
         # PyTorch's own kernel, run on impulses, gives its exact weights for this axis.
-        impulses = torch.eye(*static([before])).reshape(1, before, before, *[1] * (count - 1))
+        impulses = torch.eye(*static([before])).reshape(1, before, *[1] * (count - 1), before)
         options = [] if align_corners is None else [align_corners]
         kernel = getattr(torch.ops.aten, call.name).default
-        padding = [1] * (count - 1)
-        matrix = kernel(impulses, [*static([after]), *padding], *options, factor).reshape(before, after).T
+        size, ratios = [1] * (count - 1) + [*static([after])], [None] * (count - 1) + [factor]
+        matrix = kernel(impulses, size, *options, *ratios).reshape(before, after).T
         x = ops.Take(x, ops.Const(matrix.argmax(1)), axis) if "nearest" in call.name else ops.resample(x, axis, matrix)
     return x

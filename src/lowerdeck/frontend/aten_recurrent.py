@@ -1,9 +1,7 @@
 """Importers of LSTM, GRU and RNN layers, unrolled. Inputs are projected once for the whole sequence."""
 
 from lowerdeck import ops
-from lowerdeck.errors import require
-from lowerdeck.frontend.aten_arithmetic import TRAINING
-from lowerdeck.frontend.registry import Call, importer
+from lowerdeck.frontend.registry import Call, importer, require_eval_mode
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import static
 from lowerdeck.ops import Linear, Slice, Unary
@@ -40,7 +38,7 @@ def recurrent(
     batch_first: bool,
     call: Call,
 ) -> list[Node]:
-    require(not train or dropout == 0, TRAINING)
+    require_eval_mode(not train or dropout == 0)
     x = ops.transpose(x, 1, 0, 2) if batch_first else x
     (length,), directions = static(x.shape[:1]), 1 + bidirectional
     per_cell = len(params) // (num_layers * directions)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from lowerdeck import ops
-from lowerdeck.errors import require
 from lowerdeck.frontend.registry import Call, axis_of, importer
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import Shape, maximum, product
@@ -28,11 +27,15 @@ def reduce(x: Node, call: Call, dim: Any = None) -> Node:
     )
 
 
+def _reversed_order(x: Node) -> Node:
+    return Unary("neg" if x.is_float else "not", x)
+
+
 def _arg_extreme(kind: str, x: Node, dim: int | None, shape: Shape) -> Node:
     if dim is None or x.rank == 0:
         x, dim = reshape(x, (-1,)), 0
     if kind == "min":
-        x = Unary("neg" if x.is_float else "not", x)
+        x = _reversed_order(x)
     return ops.ArgMax(cast(x, torch.int32) if x.dtype == torch.bool else x, axis_of(dim, x.rank), shape)
 
 
@@ -42,6 +45,11 @@ def extreme(x: Node, call: Call, dim: int | None = None, other: Node | None = No
         return ops.binary(call.name, x, other)
     values = reshape(Reduce(call.name, x, _axes(x, dim)), call.shape)
     return values if dim is None else [values, _arg_extreme(call.name, x, dim, call.shape)]
+
+
+@importer("aminmax", unused="keepdim")
+def both_extremes(x: Node, dim: int | None, call: Call) -> list[Node]:
+    return [reshape(Reduce(kind, x, _axes(x, dim)), call.shape) for kind in ("min", "max")]
 
 
 @importer("argmax argmin", unused="keepdim")
@@ -80,6 +88,18 @@ def scan(x: Node, dim: int, call: Call) -> Node:
     return ops.Scan(call.name[3:], x, axis_of(dim, x.rank)) if x.rank else x
 
 
+@importer("cummax cummin")
+def running_extreme(x: Node, dim: int, call: Call) -> list[Node]:
+    if not x.rank:
+        return [x, ops.const(0)]
+    axis = axis_of(dim, x.rank)
+    signed = x if call.name == "cummax" else _reversed_order(x)
+    best = ops.Scan("max", signed, axis)
+    positions = reshape(ops.arange(x.shape[axis]), ops.with_axis((1,) * x.rank, axis, x.shape[axis]))
+    indices = ops.Scan("max", cast(ops.binary("eq", signed, best), torch.int64) * positions, axis)
+    return [best if call.name == "cummax" else _reversed_order(best), indices]
+
+
 @importer("softmax _softmax", unused="dtype half_to_float")
 def softmax(x: Node, dim: int, call: Call) -> Node:
     rows = ops.move_axis(ops.with_rank(cast(x, call.dtype), max(x.rank, 1)), dim, -1)
@@ -91,8 +111,3 @@ def log_softmax(x: Node, dim: int, call: Call) -> Node:
     x = cast(x, call.dtype)
     shifted = x - Reduce("max", x, _axes(x, dim))
     return shifted - Unary("log", Reduce("sum", Unary("exp", shifted), _axes(x, dim)))
-
-
-@importer("topk", unused="x k dim largest sorted")
-def topk() -> None:
-    require(False, "only ExecuTorch's CPU kernels can sort")

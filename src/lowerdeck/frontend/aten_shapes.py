@@ -7,6 +7,7 @@ import torch
 
 from lowerdeck import ops
 from lowerdeck.errors import require
+from lowerdeck.frontend.aten_indexing import from_start
 from lowerdeck.frontend.registry import Call, axis_of, importer
 from lowerdeck.ir.node import Node, Operand
 from lowerdeck.ir.size import Dim, is_static, maximum, minimum, product, static
@@ -78,13 +79,15 @@ def slice_axis(x: Node, dim: int, start: Dim | None, step: int, call: Call) -> N
 def narrow(x: Node, dim: int, start: Dim | Node, length: Dim) -> Node:
     axis = axis_of(dim, x.rank)
     if isinstance(start, Node):
-        return Take(x, ops.arange(length) + start, axis)
+        return Take(x, ops.arange(length) + from_start(start, x.shape[axis]), axis)
     return Slice(x, axis, _position(start, x.shape[axis]), length)
 
 
 @importer("select")
-def select(x: Node, dim: int, index: Dim) -> Node:
+def select(x: Node, dim: int, index: Dim | Node) -> Node:
     axis = axis_of(dim, x.rank)
+    if isinstance(index, Node):
+        return Take(x, from_start(index, x.shape[axis]), axis)
     return ops.squeeze(Slice(x, axis, _position(index, x.shape[axis]), 1), axis)
 
 

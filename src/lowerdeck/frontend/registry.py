@@ -19,6 +19,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 _STORAGE_ARGUMENTS = {"layout", "device", "pin_memory", "non_blocking", "memory_format", "requires_grad"}
 
 
+class KeepWhole(Decline):
+    """An importer's refusal that PyTorch's decomposition of the operator must not get around."""
+
+
+def require_eval_mode(condition: object) -> None:
+    if not condition:
+        raise KeepWhole("it was exported in training mode; call model.eval() before torch.export")
+
+
 @dataclass(frozen=True)
 class Call:
     """What an importer may ask of the call, by having a parameter named `call`."""

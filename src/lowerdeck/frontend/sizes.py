@@ -1,15 +1,17 @@
 """PyTorch's symbolic sizes as ours."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import torch
 
-from lowerdeck.errors import Decline, InputError
+from lowerdeck import ops
+from lowerdeck.errors import Decline, InputError, require
 from lowerdeck.formats.signature import DynamicAxis
 from lowerdeck.ir import size
+from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import Dim, Shape, Size
 
 _SYMPY: dict[str, Callable[[Any, Any], Any]] = {
@@ -24,7 +26,7 @@ _SYMPY: dict[str, Callable[[Any, Any], Any]] = {
     "Max": size.maximum,
 }
 
-PYTHON_OPERATORS: dict[Any, Callable[..., Any]] = {
+_ON_SIZES: dict[Any, Callable[..., Any]] = {
     torch.sym_min: size.minimum,
     torch.sym_max: size.maximum,
     torch.sym_sum: sum,
@@ -36,6 +38,32 @@ PYTHON_OPERATORS: dict[Any, Callable[..., Any]] = {
         for name in "add sub mul floordiv mod neg lt le gt ge and_ or_ getitem".split()
     },
 }
+
+# Once a number is a float, or was read from a tensor, it is a tensor of rank 0.
+_ON_TENSORS: dict[Any, Callable[..., Node]] = {
+    torch.sym_float: lambda x: ops.cast(x, torch.float32),
+    torch._sym_sqrt: lambda x: ops.Unary("sqrt", ops.cast(x, torch.float32)),
+    operator.truediv: lambda a, b: ops.cast(a, torch.float32) / b,
+    operator.neg: partial(ops.Unary, "neg"),
+    operator.lt: lambda a, b: ops.binary("gt", b, a),
+    operator.le: lambda a, b: ops.binary("ge", b, a),
+    operator.ne: lambda a, b: ops.Unary("not", ops.binary("eq", a, b)),
+    operator.mod: partial(ops.binary, "remainder"),
+    torch.sym_min: partial(ops.binary, "min"),
+    torch.sym_max: partial(ops.binary, "max"),
+    **{
+        getattr(operator, name): partial(ops.binary, name.rstrip("_"))
+        for name in "add sub mul floordiv pow eq gt ge and_ or_".split()
+    },
+}
+
+
+def python_operator(function: Any, args: Sequence[Any]) -> Any:
+    """Python's own arithmetic, on sizes and on numbers that were read from tensors."""
+    if function in _ON_SIZES and not any(isinstance(value, Node | float) for value in args):
+        return _ON_SIZES[function](*args)
+    require(function in _ON_TENSORS, "lowerdeck has no lowering for it")
+    return _ON_TENSORS[function](*args)
 
 
 class Symbols:

@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 from lowerdeck import ops
 from lowerdeck.errors import Decline, Problem, require
 from lowerdeck.frontend.decompose import Decomposer
-from lowerdeck.frontend.registry import IMPORTERS, Call, bind, importer_name
-from lowerdeck.frontend.sizes import PYTHON_OPERATORS, Symbols
+from lowerdeck.frontend.registry import IMPORTERS, Call, KeepWhole, bind, importer_name
+from lowerdeck.frontend.sizes import Symbols, python_operator
 from lowerdeck.ir.node import Node, Source, TensorType
 from lowerdeck.ir.rewrite import Builder
 from lowerdeck.ir.size import Size
@@ -86,11 +86,9 @@ class Translator:
             pairs = list(zip(*(self.run(branch, operands) for branch in branches)))
             require(all(a.shape == b.shape for a, b in pairs), "its branches give different shapes")
             return [self.builder.add(ops.where(chosen, a, b), source) for a, b in pairs]
-        require(node.target in PYTHON_OPERATORS, "lowerdeck has no lowering for it")
-        try:
-            result = PYTHON_OPERATORS[node.target](*args)
-        except TypeError as error:
-            raise Decline("it computes with a value that is read from a tensor") from error
+        if isinstance(node.target, type) and issubclass(node.target, tuple):
+            return list(args)
+        result = python_operator(node.target, args)
         return self.builder.add(result, source) if isinstance(result, Node) else result
 
     def _operator(
@@ -104,6 +102,8 @@ class Translator:
             call = Call(name.partition("::")[2], types, examples, self.keeps_half_rounding)
             try:
                 return self._checked(IMPORTERS[name](operator, bind(operator, args, kwargs), call), call, source)
+            except KeepWhole:
+                raise
             except Decline as why:
                 reason = why
         if torch.Tag.nondeterministic_seeded in operator.tags and not operator._can_decompose():
@@ -117,8 +117,6 @@ class Translator:
             require(not module.graph.find_nodes(op="call_function", target=operator), "it does not decompose")
         except Decline as why:
             raise reason or why from None
-        if reason and "training" in str(reason):
-            raise reason
         self._depth += 1
         try:
             result = self.run(module, [values[operand] for operand in operands], source)

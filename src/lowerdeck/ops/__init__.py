@@ -49,6 +49,7 @@ from lowerdeck.ops.movement import (
     with_axis,
     with_rank,
 )
+from lowerdeck.ops.ordering import Order
 from lowerdeck.ops.reduction import ArgMax, Normalize, Reduce, Scan, Softmax
 from lowerdeck.ops.scatter import Put
 from lowerdeck.ops.windows import NO_PADDING, AvgPool, Conv, ConvTranspose, MaxPool, Resize, Windowed, resample

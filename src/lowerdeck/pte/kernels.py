@@ -196,8 +196,19 @@ def matmul(node: ops.MatMul) -> KernelCall | Node:
     return ops.reshape(ops.MatMul(*stacks), node.shape)
 
 
+@kernels.on(ops.Order)
+def top_k(node: ops.Order) -> KernelCall:
+    require(not node.stable, "ExecuTorch has no stable sort, and comparing all pairs would take too much memory")
+    unread_values = ops.Input("", node.shape, node.x.dtype)
+    arguments = (node.x, node.count, node.rank - 1, node.descending, True)
+    return KernelCall("aten::topk.values", arguments, (unread_values, node))
+
+
 @kernels.on(ops.Foreign)
-def top_k(node: ops.Foreign) -> KernelCall:
-    require(node.function is torch.ops.aten.topk.default and node.rank, node.reason)
-    outputs = [node if index == node.index else ops.Input("", *result) for index, result in enumerate(node.results)]
-    return KernelCall("aten::topk.values", node.bound(node.operands_), tuple(outputs))
+def resize(node: ops.Foreign) -> KernelCall:
+    require(
+        node.function in (torch.ops.aten.upsample_bilinear2d.vec, torch.ops.aten.upsample_nearest2d.vec), node.reason
+    )
+    x, _, *align_corners, factors = node.bound(node.operands_)
+    require(node.is_float and all(float(factor).is_integer() for factor in factors or ()), node.reason)
+    return call(node, f"{node.function.name()}_out", x, node.shape[2:], *align_corners, None)

@@ -72,6 +72,11 @@ def merge_transposes(_: Builder, node: Transpose) -> Node | None:
     return None
 
 
+def _repeats_along(value: torch.Tensor, axis: int) -> bool:
+    first = value.narrow(axis, 0, 1)
+    return torch.equal(first, value.narrow(axis, -1, 1)) and bool((value == first).all())
+
+
 @tidy.on(Slice)
 def simplify_slice(_: Builder, node: Slice) -> Node | None:
     if node.shape == node.x.shape:
@@ -83,7 +88,7 @@ def simplify_slice(_: Builder, node: Slice) -> Node | None:
             return Slice(x, node.axis, start + node.start * step, node.length, step * node.step)
         case Broadcast(x) if x.shape[node.axis] == 1:
             return ops.broadcast(x, node.shape)
-        case Const(value) if not is_static(node.shape) and value.stride(node.axis) == 0:
+        case Const(value) if not is_static([node.length]) and _repeats_along(value, node.axis):
             return ops.broadcast(node.x.replace(value=value.narrow(node.axis, 0, 1)), node.shape)
         case Concat(parts, node.axis) if node.step == 1:
             start = node.start
@@ -120,13 +125,16 @@ def merge_broadcasts(_: Builder, node: Broadcast) -> Node | None:
 
 @tidy.on(ops.Take)
 def take_a_range(_: Builder, node: ops.Take) -> Node | None:
-    if not isinstance(node.indices, Const):
+    indices, count = node.indices, product(node.indices.shape)
+    if isinstance(indices, Slice) and (indices.start, indices.step, indices.length) == (0, 1, count):
+        indices = indices.x if indices.x.numel == indices.x.shape[indices.axis] else indices  # a dynamic prefix
+    if not isinstance(indices, Const):
         return None
-    flat = node.indices.value.reshape(-1)
+    flat = indices.value.reshape(-1)
     step = int(flat[1] - flat[0]) if len(flat) > 1 else 1
     if step < 1 or not bool((flat.diff() == step).all()):
         return None
-    return ops.reshape(Slice(node.x, node.axis, int(flat[0]), len(flat), step), node.shape)
+    return ops.reshape(Slice(node.x, node.axis, int(flat[0]), count, step), node.shape)
 
 
 @tidy.on(ops.Flip, ops.Scan)
@@ -222,6 +230,13 @@ def reshape_constants_first(_: Builder, node: Reshape) -> Node | None:
     return None
 
 
+@simplify.on(Reshape)
+def reshape_before_repeating(_: Builder, node: Reshape) -> Node | None:
+    if isinstance(node.x, Broadcast) and node.x.x.numel == 1:
+        return ops.broadcast(ops.reshape(node.x.x, ()), node.shape)
+    return None
+
+
 @simplify.on(ops.Take)
 def look_up_constants_first(_: Builder, node: ops.Take) -> Node | None:
     part = node.indices
@@ -262,6 +277,8 @@ def identities(_: Builder, node: Binary) -> Node | None:
     neutral = {"add": 0, "or": 0, "mul": 1, "div": 1, "pow": 1, "and": 1 if node.dtype == torch.bool else -1}
     if neutral.get(kind) == number:
         return a
+    if kind in ("mul", "and") and number == 0 and not node.is_float:
+        return ops.broadcast(b, node.shape)
     if kind in ("min", "max") and node.is_float and not math.isnan(number):
         return Clamp(a, (number, math.inf) if kind == "max" else (-math.inf, number))
     return power_by_products(a, number) if kind == "pow" else None
@@ -279,7 +296,7 @@ def decided_selection(_: Builder, node: ops.Where) -> Node | None:
 @simplify.on(ops.MatMul)
 def product_with_weights(_: Builder, node: ops.MatMul) -> Node | None:
     b = _unrepeated(node.b)
-    stored = b
+    b = stored = b if b.shape[-2:] == node.b.shape[-2:] else node.b
     while isinstance(stored, Reshape | Transpose):
         stored = stored.x
     if not (isinstance(stored, Const | Weights) and node.is_float and product(b.shape[:-2]) == 1):

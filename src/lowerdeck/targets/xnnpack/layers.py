@@ -199,6 +199,13 @@ def reduce(node: ops.Reduce) -> Value | Node | None:
         return ops.reshape(node.replace(x=ops.reshape(x, merged), axes=(1,)), node.shape)
     (axis,) = axes
     length, is_last = x.shape[axis], product(x.shape[axis + 1 :]) == 1
+    if node.kind == "mean" and x.rank == 4 and 1 in x.shape and not is_static([length]):
+        # By transposes, since a reshape can infer only one dynamic size.
+        first, last = (other for other in range(4) if other not in (axis, x.shape.index(1)))
+        perm = (first, axis, x.shape.index(1), last)
+        rows = transposed(value_of(x), *perm)
+        means = emit("GlobalAvgPooling2d", node, rows, shape=ops.with_axis(rows.shape, 1, 1), flags=_KEEP_DIMS)
+        return transposed(means, *ops.inverse(perm))
     if node.kind == "max":
         columns = _columns(x, axis)
         window = _pairs(pooling=(*static([length]), 1), stride=(1, 1), dilation=(1, 1))

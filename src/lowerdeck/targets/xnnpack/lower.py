@@ -32,7 +32,7 @@ _BINARY = {
     "prelu": "PReLU",
 }  # fmt: skip
 # Their formulas need no comparison, so they stay in the delegate. XNNPACK's own rsqrt is NaN at zero.
-_BY_FORMULA = "silu hardsigmoid gelu_tanh reciprocal rsqrt trunc sign round tan atan acos asin cosh acosh".split()
+_BY_FORMULA = "silu hardsigmoid gelu_tanh reciprocal rsqrt trunc sign round atan acos asin cosh acosh".split()
 _MOST_CONCATENATED = 5
 
 
