@@ -203,6 +203,23 @@ FLOAT_ONLY = {
     ),
     "masked_scatter": lambda: (lambda x, v: x.masked_scatter(x[0] > 0, v), (3, 4), (12,)),
     "sort_with_ties": lambda: (lambda x: (*x.sort(dim=0, stable=True), *x.cummax(1), *x.cummin(0)), tied(6, 4)),
+    "composites": lambda: (
+        lambda a, b: (
+            *(torch.cdist(a, b, 1), a.hypot(b), a.fmax(b), a.fmin(b), a.median(1).values),
+            *(torch.searchsorted(torch.linspace(-1, 1, 5), a), a.diagonal_scatter(b[0, :2], 2)),
+            *(F.bilinear(a, b, torch.arange(32.0).view(2, 4, 4) / 32), a[:, :3].addbmm(a[None], b.t()[None])),
+        ),
+        (3, 4),
+        (3, 4),
+    ),
+    "embedding_bags": lambda: (
+        lambda table, *bags: [F.embedding_bag(bags[0], table, bags[1], mode=m) for m in ("sum", "mean", "max")],
+        (9, 4),
+        torch.randint(9, (7,)),
+        torch.tensor([0, 2, 2, 5]),
+    ),
+    "max_unpool": lambda: (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), (1, 2, 4, 6)),
+    "grid_sample": lambda: (lambda x, grid: F.grid_sample(x, grid, align_corners=False), (1, 2, 4, 5), (1, 3, 3, 2)),
     "top_k": lambda: (lambda x: (*x.topk(2, 1), *x.topk(1, 0, largest=False)), (3, 6, 2)),
     "position_from_tensor": lambda: (lambda x, i: (x[i], x.take(i)), (4, 3), torch.tensor(-2)),
     "computed_weights": lambda: (lambda x, w, b: F.conv2d(x, w, b, 2, 1), (1, 2, 6, 6), (3, 2, 3, 3), (3,)),

@@ -67,7 +67,7 @@ def operators(dtype):
     return {op.full_name: op for op in supported}
 
 
-def _as_model(op, sample):
+def as_model(op, sample):
     """Tensors are inputs, except a layer's parameters, which models keep as constants."""
     leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     positions = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -123,15 +123,19 @@ def _is_real(tensor):
     return tensor.is_floating_point() and tensor.numel()
 
 
-def sweep(op, dtype=torch.float32, most=None, seed=0, targets=TARGETS):
-    """Samples that PyTorch itself cannot run or export are left out."""
+def samples_of(op, dtype=torch.float32, seed=0):
     with quietly():
         torch.manual_seed(seed)
-        samples = list(enumerate(op.sample_inputs("cpu", dtype)))
+        return list(op.sample_inputs("cpu", dtype))
+
+
+def sweep(op, dtype=torch.float32, most=None, seed=0, targets=TARGETS):
+    """Samples that PyTorch itself cannot run or export are left out."""
+    samples = list(enumerate(samples_of(op, dtype, seed)))
     for index, sample in random.Random(seed).sample(samples, min(most or len(samples), len(samples))):
         try:
             with quietly():
-                model, inputs = _as_model(op, sample)
+                model, inputs = as_model(op, sample)
                 expected = eager(model, *inputs)
                 exported = torch.export.export(model, tuple(x.clone() for x in inputs))
         except Exception:

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from lowerdeck.formats import identify
 
 FLOAT_TARGETS = ["xnnpack", "TOSA-1.0+FP", "TOSA-0.80+MI"]
+INT8_TARGETS = ["xnnpack", "TOSA-1.0+INT", "TOSA-0.80+BI"]
 
 
 class Net(nn.Module):

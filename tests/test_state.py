@@ -117,7 +117,7 @@ def test_methods_share_weights_and_state():
 
 
 def test_tosa_refuses_state():
-    with pytest.raises(lowerdeck.UnsupportedError, match="keeps no state.*'total'"):
+    with pytest.raises(lowerdeck.UnsupportedError, match=r"keeps no state.*'total'"):
         lowerdeck.compile(Net(accumulate, total=torch.zeros(3)), (torch.ones(3),), "TOSA-1.0+FP")
 
 

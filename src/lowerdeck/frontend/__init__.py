@@ -9,5 +9,6 @@ from lowerdeck.frontend import (  # noqa: F401  (each registers its importers)
     aten_reductions,
     aten_shapes,
     aten_sorting,
+    composites,
     pt2e,
 )

@@ -1,6 +1,7 @@
 """Importers of convolutions, matrix products, norms and attention."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -46,7 +47,7 @@ def convolution(
         x, weight = _stack_depth(x, weight, stride[0], pads[0], dilation[0], groups, transposed)
     elif count == 1:
         x, weight = unsqueeze(x, 1), unsqueeze(weight, 1)
-    layer = ops.ConvTranspose if transposed else ops.Conv
+    layer: Callable[..., Node] = ops.ConvTranspose if transposed else ops.Conv
     planar: list[Any] = [(1, *stride)[-2:], ((0, 0), *pads)[-2:], (1, *dilation)[-2:]]
     result = layer(x, weight, bias, *planar, groups)
     batch, channels, *spatial = (1, *call.shape)[-count - 2 :]

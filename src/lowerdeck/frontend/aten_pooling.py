@@ -182,10 +182,11 @@ def upsample(
             x = repeat_axis(x, axis, after // before, each_element=True)
             continue
         # PyTorch's own kernel, run on impulses, gives its exact weights for this axis.
-        impulses = torch.eye(*static([before])).reshape(1, before, *[1] * (count - 1), before)
+        before, after = static((before, after))
+        impulses = torch.eye(before).reshape(1, before, *[1] * (count - 1), before)
         options = [] if align_corners is None else [align_corners]
         kernel = getattr(torch.ops.aten, call.name).default
-        size, ratios = [1] * (count - 1) + [*static([after])], [None] * (count - 1) + [factor]
+        size, ratios = [1] * (count - 1) + [after], [None] * (count - 1) + [factor]
         matrix = kernel(impulses, size, *options, *ratios).reshape(before, after).T
         x = ops.Take(x, ops.Const(matrix.argmax(1)), axis) if "nearest" in call.name else ops.resample(x, axis, matrix)
     return x

@@ -19,8 +19,8 @@ def _step(kind: str, from_input: Node, from_hidden: Node, state: list[Node]) -> 
         return [candidate + Unary("sigmoid", update + h_update) * (state[0] - candidate)]
     total = from_input + from_hidden
     if kind == "lstm":
-        admit, forget, candidate, emit = _gates(total, 4)
-        cell = Unary("sigmoid", forget) * state[1] + Unary("sigmoid", admit) * Unary("tanh", candidate)
+        admit, forget, proposal, emit = _gates(total, 4)
+        cell = Unary("sigmoid", forget) * state[1] + Unary("sigmoid", admit) * Unary("tanh", proposal)
         return [Unary("sigmoid", emit) * Unary("tanh", cell), cell]
     return [Unary("tanh", total) if kind == "rnn_tanh" else ops.relu(total)]
 

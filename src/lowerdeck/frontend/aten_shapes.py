@@ -168,7 +168,7 @@ def repeat(x: Node, repeats: list[Dim]) -> Node:
 def repeat_interleave(x: Node, repeats: Dim | Node, dim: int | None) -> Node:
     x, axis = (reshape(x, (-1,)), 0) if dim is None else (x, axis_of(dim, x.rank))
     if isinstance(repeats, ops.Const):
-        return Take(x, const(torch.arange(x.shape[axis]).repeat_interleave(repeats.value)), axis)
+        return Take(x, const(torch.arange(*static([x.shape[axis]])).repeat_interleave(repeats.value)), axis)
     require(not isinstance(repeats, Node), "its repeat counts are read from a tensor")
     return repeat_axis(x, axis, repeats, each_element=True)  # type: ignore[arg-type]
 

@@ -44,6 +44,7 @@ class Decomposer:
             remaining = iter(values)
             filled = [next(remaining) if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
             args, kwargs = pytree.tree_unflatten(filled, structure)
+            args = [list(value) if isinstance(value, list) else value for value in args]  # FX's are immutable
             return rule(*args, **kwargs)
 
         key = repr((node.target, structure, [_describe(leaf) for leaf in leaves]))

@@ -94,7 +94,8 @@ def import_program(program: ExportedProgram, state_names: set[str]) -> Imported:
     written = {spec.target for spec in signature.output_specs if spec.kind == OutputKind.USER_INPUT_MUTATION}
     arguments: list[Any] = []
     inputs: list[Node] = []
-    input_specs, constants, initial = [], [], {}
+    constants: list[tuple[int, Any]] = []
+    input_specs, initial = [], {}
     for spec, placeholder in zip(signature.input_specs, placeholders):
         example = placeholder.meta.get("val")
         if spec.kind != InputKind.USER_INPUT:

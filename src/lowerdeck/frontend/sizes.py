@@ -1,5 +1,6 @@
 """PyTorch's symbolic sizes as ours."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
@@ -35,14 +36,14 @@ _ON_SIZES: dict[Any, Callable[..., Any]] = {
     operator.pow: _SYMPY["Pow"],
     **{
         getattr(operator, name): getattr(operator, name)
-        for name in "add sub mul floordiv mod neg lt le gt ge and_ or_ getitem".split()
+        for name in "add sub mul floordiv mod neg lt le gt ge and_ or_".split()
     },
 }
 
 # Once a number is a float, or was read from a tensor, it is a tensor of rank 0.
 _ON_TENSORS: dict[Any, Callable[..., Node]] = {
     torch.sym_float: lambda x: ops.cast(x, torch.float32),
-    torch._sym_sqrt: lambda x: ops.Unary("sqrt", ops.cast(x, torch.float32)),
+    **dict.fromkeys((torch.sym_sqrt, math.sqrt), lambda x: ops.Unary("sqrt", ops.cast(x, torch.float32))),
     operator.truediv: lambda a, b: ops.cast(a, torch.float32) / b,
     operator.neg: partial(ops.Unary, "neg"),
     operator.lt: lambda a, b: ops.binary("gt", b, a),
@@ -60,6 +61,9 @@ _ON_TENSORS: dict[Any, Callable[..., Node]] = {
 
 def python_operator(function: Any, args: Sequence[Any]) -> Any:
     """Python's own arithmetic, on sizes and on numbers that were read from tensors."""
+    if function is operator.getitem:
+        require(args[1] < len(args[0]), "it reads a result that serves only training")
+        return args[0][args[1]]
     if function in _ON_SIZES and not any(isinstance(value, Node | float) for value in args):
         return _ON_SIZES[function](*args)
     require(function in _ON_TENSORS, "lowerdeck has no lowering for it")
@@ -74,7 +78,7 @@ class Symbols:
 
     def declare(self, name: str, shape: torch.Size) -> tuple[Shape, tuple[DynamicAxis, ...]]:
         """The shape of an input, whose dynamic axes are where all other sizes come from."""
-        axes = []
+        axes: list[DynamicAxis] = []
         for axis, dim in enumerate(shape):
             if isinstance(dim, int) or dim.node.expr.is_Integer:
                 continue

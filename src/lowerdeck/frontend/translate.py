@@ -97,7 +97,7 @@ class Translator:
         name = importer_name(operator)
         reason = None
         if name in IMPORTERS:
-            examples = bind(operator, *fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val")))  # type: ignore[misc]
+            examples = bind(operator, *fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val")))
             types = cache(lambda: self._result_types(node))
             call = Call(name.partition("::")[2], types, examples, self.keeps_half_rounding)
             try:
@@ -112,7 +112,10 @@ class Translator:
         if not any(isinstance(leaf, Node | Size) and not isinstance(leaf, ops.Const) for leaf in leaves):
             return self._fold(node, operator, args, kwargs)
         try:
-            require(self._depth < _DEEPEST_DECOMPOSITION, "its decomposition does not end")
+            require(
+                self._depth < _DEEPEST_DECOMPOSITION,
+                "lowerdeck has no lowering for it, and PyTorch's decomposition is circular",
+            )
             module, operands = self._decomposer.trace(node)
             require(not module.graph.find_nodes(op="call_function", target=operator), "it does not decompose")
         except Decline as why:

@@ -98,7 +98,8 @@ class Node:
 
     def key(self) -> Hashable:
         """Equal for nodes that compute the same thing."""
-        return type(self), self.quant, *[getattr(self, name) for name in self.own_fields]
+        attributes: list[Hashable] = [getattr(self, name) for name in self.own_fields]
+        return type(self), self.quant, tuple(attributes)
 
     def replace(self, **changes: Any) -> Self:
         kept = {name: getattr(self, name) for name in self.own_fields}
@@ -106,7 +107,7 @@ class Node:
 
     def operands(self, values: Mapping["Node", Any]) -> dict[str, Any]:
         """Each operand field, with its nodes looked up in `values`."""
-        found = {}
+        found: dict[str, Any] = {}
         for name in self.operand_fields:
             operand = getattr(self, name)
             if isinstance(operand, tuple):

@@ -11,6 +11,7 @@ from lowerdeck.ir.node import Node
 from lowerdeck.ops.elementwise import EXPANSIONS, Clamp, Unary, binary, cast, relu, where
 
 Formula = Callable[..., Node | None]
+_GELU_GAIN = 2 * math.sqrt(2 / math.pi)
 
 
 def formula(kind: str) -> Callable[[Formula], Formula]:
@@ -74,8 +75,6 @@ EXPANSIONS.update({
     "prelu": lambda x, slope: relu(x) + Clamp(x, (-math.inf, 0)) * slope,
     "not": lambda x: None if x.dtype == torch.bool else -1 - x,
 })  # fmt: skip
-
-_GELU_GAIN = 2 * math.sqrt(2 / math.pi)
 
 
 @formula("sign")

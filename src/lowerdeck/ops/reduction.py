@@ -127,7 +127,7 @@ class Normalize(Node):
     centered: bool = True
 
     def eval(self, x: Tensor) -> Tensor:
-        return (F.layer_norm if self.centered else F.rms_norm)(x, x.shape[-1:], eps=self.epsilon)  # type: ignore[operator]
+        return (F.layer_norm if self.centered else F.rms_norm)(x, x.shape[-1:], eps=self.epsilon)
 
     def expand(self) -> Node:
         last = (self.rank - 1,)

@@ -89,7 +89,8 @@ class Conv(Windowed, Weighted):
         return self.groups > 1 and self.weight.shape[3] == 1
 
     def eval(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        even = all(before == after for before, after in self.pad)
+        # oneDNN can write out of bounds when it pads a narrow channels-last image for a dilated kernel.
+        even = all(before == after for before, after in self.pad) and self.dilation == (1, 1)
         x, pad = (x.permute(0, 3, 1, 2), [pair[0] for pair in self.pad]) if even else (self.padded(x), [0, 0])
         result = F.conv2d(x, weight.permute(0, 3, 1, 2), bias, self.stride, pad, self.dilation, self.groups)
         return bounded(result.permute(0, 2, 3, 1), self.bounds)

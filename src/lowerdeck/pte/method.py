@@ -51,7 +51,7 @@ def build_method(placement: Placement, delegate: Callable[[Partition], DelegateC
         if holders.get(name) is not value
     }
     readers = [operand for node in placement.lowered for operand in placement.reads[node]] + graph.results
-    in_place = {
+    in_place: dict[Node, Node] = {
         value: holder
         for holder, value in updates.items()
         if isinstance(value, ops.Put)

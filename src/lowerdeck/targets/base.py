@@ -77,7 +77,7 @@ class Target:
 def on_cpu(node: Node) -> KernelCall | Node:
     if touches_grid(node) and not isinstance(node, ops.Movement | ops.Requantize):
         return as_float_island(node)
-    return kernels.lower(node)  # type: ignore[no-any-return]
+    return kernels.lower(node)
 
 
 class PteTarget(Target):

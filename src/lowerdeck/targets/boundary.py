@@ -54,10 +54,8 @@ def in_torch_order(specs: Sequence[TensorSpec], tensors: Sequence[Tensor]) -> li
 
 
 def stored_as(spec: TensorSpec, node: Node) -> TensorSpec:
-    grid = node.quant
-    return replace(
-        spec, dtype=dtype_name(node.stored_dtype), scale=grid and grid.scale, zero_point=grid and grid.zero_point
-    )
+    scale, zero_point = (node.quant.scale, node.quant.zero_point) if node.quant else (None, None)
+    return replace(spec, dtype=dtype_name(node.stored_dtype), scale=scale, zero_point=zero_point)
 
 
 def with_quantized_io(graph: Graph, signature: Signature) -> tuple[Graph, Signature]:

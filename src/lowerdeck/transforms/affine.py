@@ -40,7 +40,7 @@ def fold_norm_affines(graph: Graph, even_if_shared: bool) -> Graph:
         x, gain = _step(scaled, "mul")
         if not isinstance(x, Normalize) or x is new.x:
             return new
-        weight, bias = new.weight.eval(), new.bias and new.bias.eval()
+        weight, bias = new.weight.eval(), None if new.bias is None else new.bias.eval()
         if shift is not None:
             bias = weight @ shift.value.reshape(-1).expand(weight.shape[1]) + (0 if bias is None else bias)
         if gain is not None:

@@ -48,8 +48,8 @@ def form_chains(graph: Graph) -> Graph:
         if (
             root is not None
             and old.dtype == torch.float32
-            and any(roots.get(user) is not root for user in graph.users[old])
-        ):  # type: ignore[arg-type]
+            and any(user is None or roots.get(user) is not root for user in graph.users[old])
+        ):
             lone = root in old.inputs and all(n is root or not n.inputs for n in old.inputs)
             if not (lone and old.label in ("add", "sub", "mul", "Clamp")) and not isinstance(old, Chain):
                 new = _as_chain(old, root, rebuilt[root])

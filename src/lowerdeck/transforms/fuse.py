@@ -6,7 +6,7 @@ from lowerdeck import ops
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.rewrite import Builder, Rules, rewrite
-from lowerdeck.ir.size import is_static, product
+from lowerdeck.ir.size import is_static, product, static
 from lowerdeck.ops import UNBOUNDED, Binary, Const, Linear, Reshape, Slice, Transpose, Weighted
 from lowerdeck.transforms.layout import settle
 from lowerdeck.transforms.simplify import simplify
@@ -58,7 +58,7 @@ def into_layer(builder: Builder, node: Binary) -> Node | None:
             return layer.replace(x=ops.binary(node.kind, layer.x, Const(values)))
     if not (isinstance(layer, Weighted) and _is_open(builder, layer) and isinstance(layer.bias, Const | None)):
         return None
-    values = values.expand(layer.shape[-1])
+    values = values.expand(static(layer.shape[-1:]))
     if node.kind == "add":
         return layer.replace(bias=Const(values.contiguous() if layer.bias is None else layer.bias.value + values))
     if node.kind == "div" and bool(values.all()):

@@ -23,12 +23,12 @@ _KEEP_DIMS = 0x40
 _LONGEST_DOT_MEAN = 8192
 
 
-def _padding(pad: Padding) -> dict[str, int]:
+def _padding(pad: Padding) -> dict[str, Any]:
     (top, bottom), (left, right) = pad
     return {"padding_top": top, "padding_bottom": bottom, "padding_left": left, "padding_right": right}
 
 
-def _pairs(**pairs: Any) -> dict[str, int]:
+def _pairs(**pairs: Any) -> dict[str, Any]:
     return {f"{name}_{side}": n for name, pair in pairs.items() for side, n in zip(("height", "width"), pair)}
 
 
@@ -37,9 +37,13 @@ def _per_channel(scales: Tensor, axis: int) -> Any:
     return "PerChannelQuant", fields
 
 
+def _float_bias(node: ops.Weighted) -> Value | None:
+    return None if node.bias is None else constant(node.bias.eval(), packed=True)
+
+
 def _parameters(node: ops.Weighted, channels_last: bool = False) -> tuple[Value, Value | None]:
     """The filter and bias. A depthwise filter has its output channels last."""
-    weight, bias = node.weight, None if node.bias is None else node.bias
+    weight, bias = node.weight, node.bias
     require(isinstance(weight, ops.Const | ops.Weights), "XNNPACK packs weights when it loads")
     require(isinstance(bias, ops.Const | None), "XNNPACK packs biases when it loads")
 
@@ -47,7 +51,7 @@ def _parameters(node: ops.Weighted, channels_last: bool = False) -> tuple[Value,
         return filters.permute(3, 1, 2, 0) if channels_last else filters
 
     if not node.quant:
-        return constant(arranged(weight.eval()), packed=True), bias and constant(bias.eval(), packed=True)
+        return constant(arranged(weight.eval()), packed=True), _float_bias(node)
     assert node.x.quant
     require(isinstance(weight, ops.Weights) and weight.bits == 8, "its weights are not int8")
     assert isinstance(weight, ops.Weights)
@@ -90,8 +94,7 @@ def linear_with_integer_weights(node: ops.Linear) -> Value | None:
         )
         packed = nibbles[:, ::2] | nibbles[:, 1::2] << 4
         filters = constant(packed, "qbint4", ("PerChannelGroupQuant", fields), weight.shape, packed=True)
-    bias = node.bias and constant(node.bias.eval(), packed=True)
-    return emit("FullyConnected", node, x, filters, bias, bounds=node.bounds)
+    return emit("FullyConnected", node, x, filters, _float_bias(node), bounds=node.bounds)
 
 
 @floating.on(ops.Linear)

@@ -38,11 +38,11 @@ _MOST_CONCATENATED = 5
 
 def lower(node: Node) -> Value | Node:
     if isinstance(node, ops.Requantize) or not touches_grid(node):
-        return floating.lower(node)  # type: ignore[no-any-return]
+        return floating.lower(node)
     try:
         activations = [node.x] if isinstance(node, ops.Weighted) else [n for n in node.inputs if n.is_float]
         require(node.quant and all(operand.quant for operand in activations), "it mixes int8 and float")
-        return int8.lower(node)  # type: ignore[no-any-return]
+        return int8.lower(node)
     except Decline:
         if isinstance(node, ops.Movement):
             raise  # the kernels move int8 as it is
