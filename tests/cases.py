@@ -179,6 +179,15 @@ FLOAT_ONLY = {
         torch.tensor([2, -3, 5, 1]),
     ),
     "large_integers_move": lambda: (lambda a: a.t().flip(0), torch.randint(-(2**30), 2**30, (3, 4))),
+    "large_integers_compare": lambda: (
+        lambda a: (a > a[:, None], a == a[:, None], a.maximum(a.flip(0))),
+        torch.tensor([2**31 - 1, 2**31 - 2, -(2**31), 2**24 + 1, 2**24, -65536, -65537, 0]),
+    ),
+    "integer_layers": lambda: (
+        lambda x: (F.max_pool2d(x, 2, 1, 1, 2), F.linear(x, torch.arange(10).view(2, 5))),
+        torch.randint(-9, 9, (1, 2, 4, 5)),
+    ),
+    "unsigned": lambda: (lambda a: (a.abs(), a % a.flip(0), a // a.flip(0)), torch.tensor([200, 7, 31, 255]).byte()),
     "rounding": lambda: (
         lambda x: (x.round(), x.trunc(), x.floor(), x.sign(), x.long(), x.bool(), x % 0.75),
         torch.arange(-12, 12) / 4,

@@ -103,6 +103,8 @@ def _judge(exported, inputs, expected, target):
         return CRASHED, f"compiling: {error!r}"
     try:
         actual = program.run(*(x.clone() for x in inputs))
+    except lowerdeck.InputError as refusal:  # an int64 that does not fit TOSA's int32
+        return REFUSED, str(refusal)
     except Exception as error:
         return CRASHED, f"running: {error!r}"
     scale = max((float(x.nan_to_num(0, 0, 0).abs().median()) for x in expected if _is_real(x)), default=0)
@@ -148,7 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", help="regular expressions; all operators by default")
     parser.add_argument("--samples", type=int, help="at most this many for each operator")
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "int64", "int32", "int8", "uint8", "bool"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--listed", action=argparse.BooleanOptionalAction, help="only, or all but, the listed kinds")
     parser.add_argument("--json", type=argparse.FileType("w"), help="one line for each outcome")

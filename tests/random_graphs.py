@@ -5,6 +5,7 @@ python tests/random_graphs.py FIRST_SEED COUNT
 
 import random
 import sys
+import warnings
 from collections import Counter
 
 import torch
@@ -214,8 +215,28 @@ def check(seed):
     return "right"
 
 
+def check_dynamic(seed):
+    """As `check`, in float on XNNPACK, with up to two dynamic axes. Most steps pin a size, and export refuses."""
+    model, choices = RandomGraph(seed), random.Random(seed)
+    inputs, first = model.sample(), model.shapes[0]
+    free = [axis for axis, size in enumerate(first) if size > 1]
+    axes = choices.sample(free, min(len(free), choices.choice([1, 2])))
+    sizes = {axis: torch.export.Dim(f"axis{axis}", min=first[axis], max=first[axis] + 3) for axis in axes}
+    dynamic = tuple({axis: size for axis, size in sizes.items() if shape[axis] > 1} for shape in model.shapes)
+    try:
+        program = lowerdeck.compile(model, inputs, dynamic_shapes=(dynamic,), verify=False)
+    except (lowerdeck.UnsupportedError, lowerdeck.InputError) as refusal:
+        return f"refused: {refusal}"
+    for growth in ([1, 2], [3, 3], [0, 0], [3, 0]):
+        extra = dict(zip(axes, growth))
+        inputs = [torch.randn([n + extra.get(a, 0) * (n > 1) for a, n in enumerate(shape)]) for shape in model.shapes]
+        assert_matches(program.run(*inputs), eager(model, *inputs), 2e-4)
+    return "right"
+
+
 def main(first, count):
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
     counts = Counter()
     for seed in range(first, first + count):
         try:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import Net, assert_matches, eager, kernel_calls
+from support import Net, assert_matches, eager, kernel_calls, sqnr
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
@@ -44,6 +44,7 @@ IMAGES = {
         *(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, 1, 1, groups=8)),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)),
     ),
+    "adaptive_pool": lambda: nn.AdaptiveAvgPool2d((3, 2)),
     "deconv": lambda: nn.Sequential(nn.AvgPool2d(2), nn.ConvTranspose2d(3, 2, 2, 2)),
     "nearest": lambda: nn.Upsample(scale_factor=2),
     "bilinear": lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
@@ -130,3 +131,24 @@ def test_bert_with_a_padding_mask():
 @pytest.mark.slow
 def test_minilm_at_every_length():
     check_text_encoder(transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval(), 256)
+
+
+def test_a_decomposition_that_pins_a_size_is_refused():
+    @torch.library.custom_op("tests::halve_if_even", mutates_args=())
+    def halve_if_even(x: torch.Tensor) -> torch.Tensor:
+        return x / (2 - len(x) % 2)
+
+    halve_if_even.register_fake(torch.empty_like)
+    lowerdeck.register_decomposition(halve_if_even)(lambda x: x / 2 if x.shape[0] % 2 == 0 else x * 1)
+    with pytest.raises(lowerdeck.UnsupportedError, match="only for some values"):
+        lowerdeck.compile(Net(halve_if_even), (torch.randn(4),), dynamic_shapes=(({0: LENGTH},),))
+
+
+@pytest.mark.parametrize("mode", ["int8", "int8-dynamic", "int4-weights", "fp16"])
+def test_quantized(mode):
+    torch.manual_seed(0)
+    model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
+    calibration = [torch.randn(2, length, 32) for length in range(2, 24, 3)] if mode == "int8" else None
+    program = lowerdeck.compile(model, (torch.randn(2, 6, 32),), "xnnpack", mode, calibration, ({0: BATCH, 1: LENGTH},))
+    for x in (torch.randn(1, 2, 32), torch.randn(4, 24, 32), torch.randn(3, 7, 32)):
+        assert sqnr(program.run(x)[0], eager(model, x)[0]) > 20

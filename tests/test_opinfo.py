@@ -20,6 +20,6 @@ def test_the_common_kinds(most):
 
 
 @pytest.mark.parametrize(("most", "every"), [(1, 6), pytest.param(12, 1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("dtype", "listed"), [(torch.float32, False), (torch.int64, True), (torch.bool, True)])
-def test_other_kinds_and_dtypes(dtype, listed, most, every):
-    outcomes(dtype, listed, most, every)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8, torch.bool], ids=str)
+def test_other_kinds_and_dtypes(dtype, most, every):
+    outcomes(dtype, dtype != torch.float32, most, every)

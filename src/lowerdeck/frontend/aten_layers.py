@@ -1,6 +1,5 @@
 """Importers of convolutions, matrix products, norms and attention."""
 
-import math
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from lowerdeck import ops
 from lowerdeck.errors import require
 from lowerdeck.frontend.aten_shapes import repeat_axis
-from lowerdeck.frontend.registry import Call, importer, per_axis, require_eval_mode
+from lowerdeck.frontend.registry import Call, importer, per_axis, require_eval_mode, require_floats
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import product, static
 from lowerdeck.ops import Unary, move_axis, reshape, unsqueeze
@@ -29,6 +28,7 @@ def convolution(
     transposed: bool = False,
     output_padding: Any = 0,
 ) -> Node:
+    require_floats(x)
     count = weight.rank - 2
     stride, dilation, extra = (per_axis(values, count) for values in (stride, dilation, output_padding))
     if isinstance(padding, str):
@@ -176,7 +176,7 @@ def attention(
     if is_causal:
         require(not masks, "it has both a mask and is_causal")
         masks.append(ops.binary("ge", ops.unsqueeze(ops.arange(query.shape[-2]), 1), ops.arange(key.shape[-2])))
-    scaled = query * (1 / math.sqrt(static(query.shape[-1:])[0]) if scale is None else scale)
+    scaled = query * (Unary("rsqrt", ops.cast(query.shape[-1], query.dtype)) if scale is None else scale)
     operands = [scaled, key, value, *masks]
     rank = reduce(max, (operand.rank for operand in operands))
     return ops.Attention(*(ops.with_rank(operand, rank) for operand in operands))

@@ -10,7 +10,7 @@ from torch import Tensor
 from lowerdeck import ops
 from lowerdeck.frontend.aten_indexing import gather
 from lowerdeck.frontend.aten_shapes import repeat_axis
-from lowerdeck.frontend.registry import Call, KeepWhole, importer, per_axis
+from lowerdeck.frontend.registry import Call, KeepWhole, importer, per_axis, require_floats
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import is_static, product, static
 from lowerdeck.ops import move_axis, reshape
@@ -56,6 +56,7 @@ def avg_pool(
     call: Call,
     divisor_override: int | None = None,
 ) -> Node:
+    require_floats(x)
     count = _dimensions(call)
     kernel, stride, padding = (per_axis(values, count) for values in (kernel_size, stride or kernel_size, padding))
     overhangs = _overhangs(kernel, stride, padding, ceil_mode)
@@ -119,6 +120,8 @@ def _evenly(x: Node, call: Call, layer: Callable[..., Node], kind: str) -> Node 
     sizes, wanted = x.shape[-count:], call.shape[-count:]
     if all(after in (1, before) for before, after in zip(sizes, wanted)):
         return ops.Reduce(kind, x, tuple(axis for axis in range(x.rank) if x.shape[axis] != call.shape[axis]))
+    if not is_static(sizes):
+        raise KeepWhole("over a dynamic size, only ExecuTorch's 2D average kernel adapts its windows")
     if 0 in wanted or any(before % after for before, after in zip(static(sizes), static(wanted))):
         return None
     kernel = [before // after for before, after in zip(sizes, wanted)]
@@ -127,6 +130,7 @@ def _evenly(x: Node, call: Call, layer: Callable[..., Node], kind: str) -> Node 
 
 @importer(_each_dimension("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d"), unused="output_size")
 def adaptive_avg_pool(x: Node, call: Call) -> Node:
+    require_floats(x)
     if even := _evenly(x, call, ops.AvgPool, "mean"):
         return even
     for axis in range(x.rank - _dimensions(call), x.rank):
@@ -163,6 +167,8 @@ def upsample(
     scales_h: float | None = None,
     scales_w: float | None = None,
 ) -> Node:
+    if "nearest" not in call.name:
+        require_floats(x)
     count = x.rank - 2
     factors = scale_factors or [scales_d, scales_h, scales_w or scales][-count:]
     sizes, wanted = x.shape[2:], call.shape[2:]
@@ -174,7 +180,7 @@ def upsample(
     repeats = "nearest" in call.name and by_size and all(after % before == 0 for before, after in zip(sizes, wanted))
     if not (repeats or is_static(wanted)):
         raise KeepWhole("only ExecuTorch's CPU kernels resize to a dynamic size: in 2D, by a size or a whole factor")
-    if call.name == "upsample_bilinear2d" and by_size and x.is_float:
+    if call.name == "upsample_bilinear2d" and by_size:
         return move_axis(ops.Resize(move_axis(x, 1, -1), (wanted[0], wanted[1]), bool(align_corners)), -1, 1)
     for axis, factor in enumerate(factors, 2):
         before, after = x.shape[axis], call.shape[axis]

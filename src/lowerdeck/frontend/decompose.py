@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from lowerdeck.errors import Decline
+from lowerdeck.errors import Decline, require
 from lowerdeck.frontend.aliasing import needs_functionalizing
 from lowerdeck.frontend.registry import DECOMPOSITIONS, pure_name
 
@@ -63,10 +63,13 @@ def _describe(leaf: Any) -> Any:
 
 def _trace(function: Callable[..., Any], examples: list[Any]) -> fx.GraphModule:
     mode = torch._guards.detect_fake_mode(examples) or FakeTensorMode()
+    guards = mode.shape_env.guards if mode.shape_env else []
+    known = len(guards)
     with mode, torch.no_grad():
         # Fresh and contiguous, so that the trace holds for any operands of these shapes.
         fresh = [torch.empty(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in examples]
         module: fx.GraphModule = make_fx(function)(*fresh)
         if needs_functionalizing(module):
             module = make_fx(torch.func.functionalize(function))(*fresh)
+    require(len(guards) == known, "it holds only for some values of a dynamic size")
     return module

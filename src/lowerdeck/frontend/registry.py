@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from lowerdeck.errors import Decline
-from lowerdeck.ir.node import TensorType
+from lowerdeck.ir.node import Node, TensorType
 from lowerdeck.ir.size import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,6 +21,11 @@ _STORAGE_ARGUMENTS = {"layout", "device", "pin_memory", "non_blocking", "memory_
 
 class KeepWhole(Decline):
     """An importer's refusal that PyTorch's decomposition of the operator must not get around."""
+
+
+def require_floats(x: Node) -> None:
+    if not x.is_float:
+        raise KeepWhole("lowerdeck computes it on floats only")
 
 
 def require_eval_mode(condition: object) -> None:

@@ -114,7 +114,7 @@ class Translator:
         try:
             require(
                 self._depth < _DEEPEST_DECOMPOSITION,
-                "lowerdeck has no lowering for it, and PyTorch's decomposition is circular",
+                "PyTorch's decomposition of it is circular",
             )
             module, operands = self._decomposer.trace(node)
             require(not module.graph.find_nodes(op="call_function", target=operator), "it does not decompose")

@@ -9,6 +9,7 @@ import torch
 
 from lowerdeck.ir.node import Node
 from lowerdeck.ops.elementwise import EXPANSIONS, Clamp, Unary, binary, cast, relu, where
+from lowerdeck.ops.leaves import const
 
 Formula = Callable[..., Node | None]
 _GELU_GAIN = 2 * math.sqrt(2 / math.pi)
@@ -57,7 +58,7 @@ EXPANSIONS.update({
     "rsqrt": lambda x: 1 / sqrt(x),
     "sqrt": lambda x: Unary("reciprocal", Unary("rsqrt", x)),
     "neg": lambda x: 0 - x,
-    "abs": lambda x: binary("max", x, Unary("neg", x)),
+    "abs": lambda x: binary("max", x, Unary("neg", x)) if x.dtype.is_signed else x,
     "trunc": lambda x: floor(relu(x)) - floor(relu(Unary("neg", x))),
     "isnan": lambda x: Unary("not", binary("eq", x, x)),
     "tan": lambda x: Unary("sin", x) / Unary("cos", x),
@@ -153,6 +154,8 @@ def _truncdiv(a: Node, b: Node) -> Node | None:
 
 def _wraps(a: Node, b: Node) -> Node:
     """1 where flooring division and truncating division differ."""
+    if not a.dtype.is_signed:
+        return const(0, a.dtype)
     return binary("max", Unary("neg", Unary("sign", binary("fmod", a, b)) * Unary("sign", b)), 0)
 
 

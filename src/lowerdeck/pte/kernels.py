@@ -38,6 +38,13 @@ _BINARY: dict[str, tuple[Any, ...]] = {
     **{kind: (f"bitwise_{kind}.Tensor_out",) for kind in ("and", "or", "xor")},
 }
 
+_ADAPTING = {
+    "aten.upsample_bilinear2d.vec": "upsample_bilinear2d.vec_out",
+    "aten.upsample_nearest2d.vec": "upsample_nearest2d.vec_out",
+    "aten.adaptive_avg_pool2d.default": "_adaptive_avg_pool2d.out",
+    "aten._adaptive_avg_pool2d.default": "_adaptive_avg_pool2d.out",
+}
+
 
 def call(node: Node, name: str, *arguments: Any) -> KernelCall:
     return KernelCall(name if "::" in name else f"aten::{name}", arguments, (node,))
@@ -205,10 +212,11 @@ def top_k(node: ops.Order) -> KernelCall:
 
 
 @kernels.on(ops.Foreign)
-def resize(node: ops.Foreign) -> KernelCall:
-    require(
-        node.function in (torch.ops.aten.upsample_bilinear2d.vec, torch.ops.aten.upsample_nearest2d.vec), node.reason
-    )
-    x, _, *align_corners, factors = node.bound(node.operands_)
-    require(node.is_float and all(float(factor).is_integer() for factor in factors or ()), node.reason)
-    return call(node, f"{node.function.name()}_out", x, node.shape[2:], *align_corners, None)
+def to_dynamic_size(node: ops.Foreign) -> KernelCall:
+    """Resizing and adaptive pooling, whose windows depend on a size that is known only at run time."""
+    require(node.is_float and node.label in _ADAPTING, node.reason)
+    x, _, *options = node.bound(node.operands_)
+    if options:
+        require(all(float(factor).is_integer() for factor in options[-1] or ()), node.reason)
+        options[-1] = None
+    return call(node, _ADAPTING[node.label], x, node.shape[-2:], *options)

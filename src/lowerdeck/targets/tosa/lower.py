@@ -121,6 +121,16 @@ def unary(t: Emitter, node: ops.Unary) -> Value | None:
     return _wrapped(t, t.op(_UNARY[node.kind], x), node) if node.kind in _UNARY else None
 
 
+def _ordered_as_floats(t: Emitter, a: Value, b: Value) -> tuple[Value, Value]:
+    """Two floats that compare as these integers do."""
+    if min(a.bound, b.bound) < 2**24:  # one is exact, and rounding cannot carry the other past it
+        return t.cast(a, "FP32"), t.cast(b, "FP32")
+    # By halves, whose differences neither overflow nor round.
+    highs = [t.op("INTDIV", x, 2**16) for x in (a, b)]
+    low_a, low_b = (t.op("SUB", x, t.op("MUL", high, 2**16)) for x, high in zip((a, b), highs))
+    return t.op("MUL", t.cast(t.op("SUB", *highs), "FP32"), 2**16), t.cast(t.op("SUB", low_b, low_a), "FP32")
+
+
 @plain.on(ops.Binary)
 def binary(t: Emitter, node: ops.Binary) -> Value | None:
     a, b = t[node.a], t[node.b]
@@ -128,8 +138,7 @@ def binary(t: Emitter, node: ops.Binary) -> Value | None:
         if a.dtype == "BOOL":
             a, b = t.cast(a, "INT32"), t.cast(b, "INT32")
         if a.dtype == "INT32" and not t.profile.allows("EQUAL", "INT32"):
-            # The difference keeps its sign as a float, however large the integers are.
-            return t.op(COMPARISONS[node.kind], t.cast(t.op("SUB", a, b), "FP32"), 0, dtype="BOOL")
+            a, b = _ordered_as_floats(t, a, b)
         return t.op(COMPARISONS[node.kind], a, b, dtype="BOOL")
     if node.kind in ("and", "or", "xor"):
         return t.op(f"{'LOGICAL' if a.dtype == 'BOOL' else 'BITWISE'}_{node.kind.upper()}", a, b)

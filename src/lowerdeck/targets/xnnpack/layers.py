@@ -43,6 +43,7 @@ def _float_bias(node: ops.Weighted) -> Value | None:
 
 def _parameters(node: ops.Weighted, channels_last: bool = False) -> tuple[Value, Value | None]:
     """The filter and bias. A depthwise filter has its output channels last."""
+    datatype(node)
     weight, bias = node.weight, node.bias
     require(isinstance(weight, ops.Const | ops.Weights), "XNNPACK packs weights when it loads")
     require(isinstance(bias, ops.Const | None), "XNNPACK packs biases when it loads")
@@ -160,6 +161,7 @@ def matmul(node: ops.MatMul) -> Value:
 @floating.on(ops.MaxPool, ops.AvgPool)
 @int8.on(ops.MaxPool)
 def pool(node: ops.MaxPool | ops.AvgPool) -> Value | Node:
+    datatype(node)
     if node.dilation != (1, 1) and node.pad != ops.NO_PADDING:
         return node.replace(x=ops.Pad(node.x, ((0, 0), *node.pad, (0, 0)), -math.inf), pad=ops.NO_PADDING)
     geometry = _pairs(pooling=node.kernel, stride=node.stride, dilation=node.dilation)
