@@ -10,10 +10,14 @@ from lowerdeck.formats.signature import Signature
 from lowerdeck.ir.graph import Graph
 from lowerdeck.quantize.outputs import channel_groups, concatenation
 from lowerdeck.quantize.result import Quantized
+from lowerdeck.quantize.samples import in_graph_order
+from lowerdeck.quantize.statistics import Runner
 
 _LOWEST_SQNR_DB = 8
 _LOWEST_AGREEMENT = 0.5
 _FEWEST_VOTES = 8
+_MOST_SAMPLES = 8
+_MOST_ELEMENTS = 500_000_000  # of all activations of all samples
 
 
 def _keeps_its_choices(actual: Tensor, expected: Tensor) -> bool:
@@ -24,8 +28,12 @@ def _keeps_its_choices(actual: Tensor, expected: Tensor) -> bool:
 
 
 def check_for_collapse(graph: Graph, quantized: Quantized, signature: Signature) -> None:
-    for position, (output, spec) in enumerate(zip(graph.outputs, signature.outputs) if quantized.comparisons else ()):
-        pairs = [(ours[position], theirs[position]) for ours, theirs in quantized.comparisons]
+    budget = max(_MOST_ELEMENTS // max(sum(node.numel for node in graph.nodes if node.inputs), 1), 1)
+    samples = [in_graph_order(signature.inputs, sample) for sample in quantized.samples[: min(budget, _MOST_SAMPLES)]]
+    runners = Runner(quantized.graph), Runner(graph)
+    results = [[runner.run(sample, lambda *_: None) for runner in runners] for sample in samples]
+    for position, (output, spec) in enumerate(zip(graph.outputs, signature.outputs) if results else ()):
+        pairs = [(ours[position], theirs[position]) for ours, theirs in results]
         if not output.is_float:
             agreement = float(torch.cat([(ours == theirs).reshape(-1) for ours, theirs in pairs]).float().mean())
             if agreement < _LOWEST_AGREEMENT and sum(ours.numel() for ours, _ in pairs) >= _FEWEST_VOTES:

@@ -18,7 +18,8 @@ from lowerdeck.quantize.ranges import Range, rounding_variance
 from lowerdeck.quantize.statistics import Statistics
 
 # Each activation's gate, and how far from zero the gate still changes by half a step.
-_GATES = {"silu": ("sigmoid", 6.25), "hardswish": ("hardsigmoid", 3.0)}
+_GATES = {"silu": ("sigmoid", 6.4), "hardswish": ("hardsigmoid", 3.05)}
+_EXTRAPOLATION = 1.5
 _STRENGTHS = (0.5, 0.75, 1.0)
 
 
@@ -139,7 +140,10 @@ def best_equalization(
     for site in sites:
         seen, reader = found[site], graph.sole_user(site)
         floor = -1.25 * _GATES[reader.label][1] if isinstance(reader, ops.Chain) else -math.inf
-        extents[site] = seen.low.clamp(floor, 0), seen.high.clamp(min=0)
+        # A channel whose extremes vary much between samples will go further on samples to come.
+        low = (seen.low + _EXTRAPOLATION * (seen.low - seen.usual_low)).maximum(seen.low.min())
+        high = (seen.high + _EXTRAPOLATION * (seen.high - seen.usual_high)).minimum(seen.high.max())
+        extents[site] = low.clamp(floor, 0), high.clamp(min=0)
     if not sites or any(len(found[site].variance) == 1 or not found[site].is_finite for site in sites):
         return None
     spans = torch.stack([torch.maximum(-low, high) for low, high in extents.values()])
@@ -168,7 +172,7 @@ def best_equalization(
     return best if best.gain > 0.1 * before else None
 
 
-def rescaled(old: Node, node: Node, scales: dict[Node, Tensor]) -> Node:
+def rescaled(old: Node, node: Node, scales: dict[Node, Tensor], gate_bits: int) -> Node:
     """`node`, restated for operands and a result that are divided by their `scales`."""
     own = scales.get(old)
     incoming = scales.get(old.inputs[0]) if old.inputs else None
@@ -189,8 +193,8 @@ def rescaled(old: Node, node: Node, scales: dict[Node, Tensor]) -> Node:
     if isinstance(node, ops.Chain):
         kind, reach = _GATES[node.label]
         factors = ops.Const(own.reshape(*[1] * (node.rank - 1), -1), quant=Quant.covering(0, 1))
-        unscaled = ops.Binary("mul", node.x, factors, quant=Quant.covering(-reach, reach), source=node.source)
-        gate = ops.Unary(kind, unscaled, quant=Quant.covering(0, 1), source=node.source)
+        unscaled = ops.Binary("mul", node.x, factors, quant=Quant.covering(-reach, reach, gate_bits), source=node.source)
+        gate = ops.Unary(kind, unscaled, quant=Quant.covering(0, 1, gate_bits), source=node.source)
         return ops.Binary("mul", node.x, gate, source=node.source)
     if isinstance(node, ops.Binary) and node.kind != "mul":
         return node.map_inputs(lambda x: ops.Const(x.value / own) if isinstance(x, ops.Const) else x)

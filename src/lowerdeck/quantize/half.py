@@ -57,9 +57,4 @@ def to_half(graph: Graph, calibration: Calibration, requested: dict[Node, str]) 
         rebuilt[node] = node.replace(**node.operands(operands)) if operands else node
 
     converted = rewrite(graph.with_results(lambda node: as_dtype(node, torch.float32)), tidy)
-    inputs = [*map(calibration.in_graph_order, calibration.kept[:4])]
-    outputs = len(graph.outputs)
-    comparisons: list[tuple[list[Tensor], list[Tensor]]] = [
-        (interpret(converted, sample)[:outputs], interpret(graph, sample)[:outputs]) for sample in inputs
-    ]
-    return Quantized(converted, calibration.kept, findings, comparisons)
+    return Quantized(converted, calibration.kept, findings)

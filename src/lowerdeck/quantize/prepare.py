@@ -30,7 +30,7 @@ def prepare(graph: Graph, support: Support, sample: Sample) -> Graph:
     if support.has_float:
         return form_chains(quantize_embeddings(graph, has_float=True))
     graph = _cap_masks(graph, sample)
-    graph = rewrite(graph, Rules(_composites, *support.rules))
+    graph = rewrite(graph, Rules(*support.rules, _composites))
     return rewrite(form_chains(quantize_embeddings(graph, has_float=False)), _remaining)
 
 
@@ -63,14 +63,16 @@ def expand_composite(_: Builder, node: Node) -> Node | None:
 
 @_composites.on(ops.Softmax)
 def expand_softmax(_: Builder, node: ops.Softmax) -> Node:
-    return node.expand()
+    exponentials, total = node.weights()
+    # The largest term is 1. Saying so lets a division work with fewer bits.
+    return exponentials / ops.Clamp(total, (1, math.inf))
 
 
 @_composites.on(ops.MatMul)
 def divide_last(builder: Builder, node: ops.MatMul) -> Node | None:
     """Attention weights are tiny once divided by their sum, and would round to nothing in eight bits."""
     match node.a:
-        case ops.Binary("div", weights, ops.Reduce("sum", summed, axes) as total) as shares if (
+        case ops.Binary("div", weights, ops.Clamp(ops.Reduce("sum", summed, axes)) as total) as shares if (
             summed is weights and axes == (node.rank - 1,) and builder.used_once(shares) and not shares.quant
         ):
             return node.replace(a=weights, quant=None) / total

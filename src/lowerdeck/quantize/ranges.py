@@ -10,7 +10,10 @@ from lowerdeck.quantize.statistics import Statistics
 
 # Clipping errors all have one sign, so they add up where rounding errors cancel.
 _CLIPPING_PENALTY = 6
-_FRACTIONS = 2 ** (-torch.arange(24) / 3)
+_FRACTIONS = 2 ** (-torch.arange(28) / 4)
+# Values too rare for the probes matter all the same: the error of cutting a small map's whole range.
+_RARE_VALUE_RISK = 0.02
+HEADROOM = 1.5  # 16 bits can spare some for values that calibration did not see
 
 
 class Range(NamedTuple):
@@ -29,7 +32,7 @@ def full_range(seen: Statistics) -> Range:
     return Range(float(low), float(high), float(seen.sensitivity.sum() * rounding_variance(high - low).double()))
 
 
-def best_range(seen: Statistics, function: Callable[[Tensor], Tensor] | None, after: Statistics) -> Range:
+def best_range(seen: Statistics, function: Callable[[Tensor], Tensor] | None, after: Statistics, positions: int) -> Range:
     """`function` is the site's only reader, if that is elementwise, and `after` measures its result."""
     whole = full_range(seen)
     if not seen.probes or len(after.probes) != len(seen.probes) or whole.high - whole.low > 1e18:
@@ -42,6 +45,7 @@ def best_range(seen: Statistics, function: Callable[[Tensor], Tensor] | None, af
     step = float(after.high.max() - after.low.min()) / 255
 
     def candidates(extreme: float, usual: float, beyond: Tensor) -> tuple[Tensor, Tensor]:
+        extreme += (extreme - usual) / 2 * (extreme * usual >= 0)  # samples to come will go further
         edges = extreme * _FRACTIONS
         # The probes miss rare values. So whatever most samples reach is cut only where the function is flat.
         flat = (apply(edges) - apply(torch.tensor([usual]))).abs() <= step / 2
@@ -49,11 +53,32 @@ def best_range(seen: Statistics, function: Callable[[Tensor], Tensor] | None, af
         outside = beyond & (values.abs() > edges[-1].abs())
         x, w = values[outside], weights[outside]
         gaps = (apply(x) - apply(edges)[:, None]) * (x.abs() > edges.abs()[:, None])
-        return edges, gaps.square() @ w
+        rare = ((apply(edges) - apply(edges[:1])) / (255 * step + 1e-30)).square()
+        return edges, _CLIPPING_PENALTY * gaps.square() @ w + rare * _RARE_VALUE_RISK * min(49 / positions, 1) ** 0.5
 
-    lows, low_errors = candidates(whole.low, seen.usual_low, values < 0)
-    highs, high_errors = candidates(whole.high, seen.usual_high, values > 0)
-    errors = _CLIPPING_PENALTY * (low_errors[:, None] + high_errors)
+    lows, low_errors = candidates(whole.low, seen.usual_extremes[0], values < 0)
+    highs, high_errors = candidates(whole.high, seen.usual_extremes[1], values > 0)
+    errors = low_errors[:, None] + high_errors
     errors = (errors + seen.sensitivity.sum() * rounding_variance(highs - lows[:, None])).nan_to_num(torch.inf)
     row, column = divmod(int(errors.argmin()), len(highs))
     return Range(float(lows[row]), float(highs[column]), float(errors[row, column]))
+
+
+def wide_reach(narrow: Range) -> float:
+    return HEADROOM * max(-narrow.low, narrow.high)
+
+
+def wide_error(narrow: Range) -> float:
+    """What is left of the error in 16 bits, which have no zero point."""
+    width = narrow.high - narrow.low
+    return narrow.error * (2 * wide_reach(narrow) / 256 / width) ** 2 if width else 0
+
+
+def table_error(narrow: Range, seen: Statistics, function: Callable[[Tensor], Tensor], after: Statistics) -> float:
+    """The error of a 16-bit table, which draws straight lines between 513 points."""
+    if not seen.probes or len(after.probes) != len(seen.probes) or not wide_reach(narrow):
+        return 0
+    values, segment = torch.cat(seen.probes), wide_reach(narrow) / 256
+    left = (values / segment).floor() * segment
+    drawn = torch.lerp(function(left), function(left + segment), (values - left) / segment)
+    return _CLIPPING_PENALTY * float((drawn - function(values)).nan_to_num(0, 0, 0).square() @ torch.cat(after.probe_weights))

@@ -18,6 +18,10 @@ class Support:
     """Whether products of two activations, and argmax, take wide operands."""
     integer_ends: bool = False
     """Whether the file's inputs and outputs are integers even though the target has floats."""
+    macs_per_element: float = 24
+    """An elementwise step takes as long as this many multiply-adds."""
+    macs_per_weight_byte: float = 0
+    """Where compressed weights stream from slow memory: the multiply-adds that fit in one byte's time."""
     rules: tuple[Rules, ...] = ()
     """The target's own rewrites of the expanded graph, whose new tensors must be calibrated too."""
 
@@ -38,7 +42,5 @@ class Quantized:
     samples: list[list[Tensor]] = field(default_factory=list)
     """A few of the calibration samples."""
     findings: Findings = field(default_factory=Findings)
-    comparisons: list[tuple[list[Tensor], list[Tensor]]] = field(default_factory=list)
-    """For some calibration samples, the outputs of the quantized graph and of the float one."""
     blamed: list[str] = field(default_factory=list)
     """The layers that lose most accuracy, worst first."""

@@ -1,6 +1,7 @@
 """Builds the quantized graph layer by layer, running calibration samples through it as it grows.
 
-Each layer so sees the inputs that it will really get, and its bias takes up the mean error so far.
+Each layer's bias takes up the mean error of the rounding since the layer before it. Errors from further
+back are left out: over a few samples their mean is mostly noise, and correcting it costs accuracy.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ from lowerdeck.ir.rewrite import substitute
 from lowerdeck.ops.elementwise import bounded
 from lowerdeck.quantize.samples import Sample
 
-_MOST_SAMPLES = 16
+_MOST_SAMPLES = 8
+_CAUTION = 3
 _MOST_BYTES = 1 << 30
 
 Convert = Callable[[Node, Node, Callable[[Node], list[Tensor]]], Node]
@@ -43,10 +45,7 @@ class _Run:
         return self.exact[node] if node in self.exact else compute(node, self.exact)
 
 
-def round_in_order(
-    graph: Graph, samples: Sequence[Sample], convert: Convert
-) -> tuple[Graph, list[tuple[list[Tensor], list[Tensor]]]]:
-    """The quantized graph, and each sample's outputs from it and from the float graph."""
+def round_in_order(graph: Graph, samples: Sequence[Sample], convert: Convert) -> Graph:
     largest = max((node.numel for node in graph.nodes if node.inputs), default=1)
     runs = [_Run(graph, sample) for sample in samples[: max(min(_MOST_SAMPLES, _MOST_BYTES // (24 * largest + 1)), 1)]]
     rebuilt: dict[Node, Node] = {}
@@ -68,32 +67,30 @@ def round_in_order(
             if graph.users[operand][-1] is old and operand not in graph.inputs:
                 for run in runs:
                     run.exact.pop(operand, None)
-                    run.rounded.pop(rebuilt[operand], None)
+                    if rebuilt[operand] is not node:
+                        run.rounded.pop(rebuilt[operand], None)
         if isinstance(node, ops.Weighted) and isinstance(node.weight, ops.Weights):
             vars(node.weight).pop("value", None)  # the dequantized copy has served
         return node
 
     quantized = substitute(graph, change)
-    pairs = [([run.rounded_value(n) for n in quantized.outputs], [run.exact[n] for n in graph.outputs]) for run in runs]
-    return Graph(graph.inputs, quantized.outputs, quantized.updates, graph.initial), pairs
+    return Graph(graph.inputs, quantized.outputs, quantized.updates, graph.initial)
 
 
 def _with_corrected_bias(old: ops.Weighted, layer: ops.Weighted, runs: list[_Run]) -> Node:
     float_layer, open_layer = (node.replace(bounds=ops.UNBOUNDED, quant=None) for node in (old, layer))
-    results, gaps = [], []
+    gaps = []
     for run in runs:
         exact, rounded = run.exact_value(float_layer), run.rounded_value(open_layer)
         gap = (exact - rounded).reshape(-1, exact.shape[-1])
         gaps.append(gap.mean(0) if len(runs) > 3 else gap[:: max(len(gap) // 16, 1)])
         run.exact[old] = bounded(exact, old.bounds)
-        results.append(rounded)
     draws = torch.vstack(gaps).nan_to_num(0, 0, 0)
     mean = draws.mean(0)
     # Only the part of a mean that stands out from its own uncertainty is a bias.
     doubt = draws.var(0) / len(draws) if len(draws) > 1 else mean.square()
-    correction = (mean * (1 - doubt / mean.square().clamp(min=1e-30)).clamp(min=0)).nan_to_num(0, 0, 0)
+    correction = (mean * (1 - _CAUTION * doubt / mean.square().clamp(min=1e-30)).clamp(min=0)).nan_to_num(0, 0, 0)
     layer = layer.replace(bias=ops.Const(correction if layer.bias is None else layer.bias.eval() + correction))
-    for run, rounded in zip(runs, results):
-        value = bounded(rounded.add_(correction), layer.bounds)
-        run.rounded[layer] = layer.quant.snap(value) if layer.quant else value
+    for run in runs:
+        run.rounded[layer] = layer.quant.snap(run.exact[old]) if layer.quant else run.exact[old]
     return layer

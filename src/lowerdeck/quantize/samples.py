@@ -9,6 +9,7 @@ from torch import Tensor
 from lowerdeck.errors import InputError
 from lowerdeck.formats.signature import Signature
 from lowerdeck.runtime.tensors import flatten_arguments, torch_shape
+from lowerdeck.targets.boundary import in_graph_order
 
 Sample = list[Tensor]
 
@@ -33,8 +34,7 @@ class Calibration:
         return self._data is not None
 
     def in_graph_order(self, sample: Sample) -> Sample:
-        specs = self._signature.inputs
-        return [x if spec.layout == "contiguous" else x.permute(0, 2, 3, 1) for spec, x in zip(specs, sample)]
+        return in_graph_order(self._signature.inputs, sample)
 
     def stream(self) -> Iterator[Sample]:
         """Each sample, as the graph takes it."""

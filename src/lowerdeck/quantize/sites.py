@@ -43,10 +43,10 @@ def find_sites(graph: Graph) -> Sites:
     owner: dict[Node, Node] = {}
     for node in filter(is_activation, graph.nodes):
         owner[node] = owner[node.inputs[0]] if _shares_operand_grid(node) else node
-    # A result that only flows into a join is rounded straight to the join's grid.
+    # A result that only flows into a join or a clamp is rounded straight to that one's grid.
     joined: dict[Node, Node] = {}
     for node in reversed(graph.nodes):
-        if node in owner and isinstance(node, ops.Concat | ops.Requantize) and owner[node] is node:
+        if node in owner and isinstance(node, ops.Concat | ops.Requantize | ops.Clamp) and owner[node] is node:
             for part in filter(is_activation, node.inputs):
                 while graph.sole_user(part) and owner[part] is not part:
                     part = part.inputs[0]

@@ -14,19 +14,19 @@ from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.rewrite import substitute
+from lowerdeck.ir.size import upper
 from lowerdeck.quantize import equalize
 from lowerdeck.quantize.prepare import prepare
-from lowerdeck.quantize.ranges import Range, best_range, full_range
+from lowerdeck.quantize.ranges import HEADROOM, Range, best_range, full_range, table_error, wide_error
 from lowerdeck.quantize.result import Findings, Quantized, Support
 from lowerdeck.quantize.rounding import round_in_order
 from lowerdeck.quantize.samples import Calibration
 from lowerdeck.quantize.sites import Sites, find_sites, is_activation, is_entry
 from lowerdeck.quantize.statistics import Statistics, measure_ranges, measure_sensitivity
 from lowerdeck.quantize.weights import compensate, quantize_rows
-from lowerdeck.quantize.widths import Widths, cost, requested_widths
+from lowerdeck.quantize.widths import Widths, requested_widths
 
 _SENSITIVITY_SAMPLES = 8
-_HEADROOM = 2  # 16 bits can spare one for values that calibration did not see
 _ERROR_WORTH_COMPENSATING = 1e-4
 _LONGEST_COMPENSATED_ROW = 1200
 
@@ -38,6 +38,7 @@ class Plan:
     grids: dict[Node, Quant | None]
     scales: dict[Node, Tensor] = field(default_factory=dict)
     compensated: set[Node] = field(default_factory=set)
+    weight_bits: dict[Node, int] = field(default_factory=dict)
     errors: dict[Node, float] = field(default_factory=dict)
     reasons: dict[Node, str] = field(default_factory=dict)
 
@@ -55,7 +56,7 @@ def quantize_statically(
         _require_all_preset(sites, preset, came_quantized, support)
         plan = Plan({site: preset.get(site) for site in sites.members})
     else:
-        groups = [] if all_wide else equalize.find_groups(graph)
+        groups = equalize.find_groups(graph)
         by_channel = dict.fromkeys(sites.members, False) | {
             n: True for g in groups for n in g.nodes if n in sites.members
         }
@@ -69,22 +70,20 @@ def quantize_statically(
     original: dict[Node, Node] = {}
 
     def equalized(old: Node, node: Node) -> Node:
-        original[node := equalize.rescaled(old, node, plan.scales)] = old
+        is_wide = bool(old.inputs) and sites.owner.get(old.inputs[0]) in plan.reasons
+        original[node := equalize.rescaled(old, node, plan.scales, 16 if is_wide and not support.has_float else 8)] = old
         return node
 
     graph = substitute(graph, equalized)
     converter = _Converter(
         {node: plan.grids[sites.owner[old]] for node, old in original.items() if old in sites.owner},
         {node for node, old in original.items() if old in plan.compensated},
+        {node: plan.weight_bits.get(old, 8) for node, old in original.items()},
         support,
         keeps_float_layers=not calibration.is_given,
     )
-    quantized, comparisons = round_in_order(
-        graph, [*map(calibration.in_graph_order, calibration.kept)], converter.convert
-    )
-    result = Quantized(
-        quantized.with_results(converter.as_result), calibration.kept, _findings(plan, sites), comparisons
-    )
+    quantized = round_in_order(graph, [*map(calibration.in_graph_order, calibration.kept)], converter.convert)
+    result = Quantized(quantized.with_results(converter.as_result), calibration.kept, _findings(plan, sites))
     result.blamed = [str(site.source or site.label) for site, _ in Counter(plan.errors).most_common(3)]
     return result
 
@@ -112,10 +111,10 @@ def _choose_range(widths: Widths, site: Node, found: dict[Node, Statistics]) -> 
     # Clipped outputs would tie; a table's rows and a sum's terms may be rare without being unimportant.
     if None in readers or isinstance(site, ops.Cast | ops.Take) or any(isinstance(r, ops.ArgMax) for r in readers):
         return full_range(found[site])
-    reader = graph.sole_user(site)
+    reader, positions = graph.sole_user(site), max(site.numel // max(upper((1, *site.shape)[-1]), 1), 1)
     if isinstance(reader, ops.Chain | ops.Clamp | ops.Unary) and reader in found:
-        return best_range(found[site], reader.eval, found[reader])
-    return best_range(found[site], None, found[site])
+        return best_range(found[site], reader.eval, found[reader], positions)
+    return best_range(found[site], None, found[site], positions)
 
 
 def _plan(
@@ -140,7 +139,7 @@ def _plan(
     plan = Plan(dict(preset))
     for group in groups:
         best = equalize.best_equalization(graph, group, found, ranges, sample_count)
-        if best and not any(forced.get(node) for node in group.nodes) and _is_worth(widths, group, best, ranges):
+        if best and not any(forced.get(node) for node in group.nodes) and _is_worth(widths, group, best, ranges, found, all_wide):
             plan.scales |= dict.fromkeys(group.nodes, best.scales)
             ranges |= best.ranges
     plan.reasons = widths.choose(errors(), forced, all_wide)
@@ -150,31 +149,47 @@ def _plan(
         else:
             plan.grids[site] = None if support.has_float else _wide_grid(widths, site, chosen, found[site], plan)
     for layer in graph.nodes:
-        if isinstance(layer, ops.Conv | ops.Linear) and isinstance(layer.weight, ops.Const) and layer in found:
-            error = _weight_error(layer, found[sites.owner[layer.x]], found[layer]) if layer.x in sites.owner else 0
-            if error > _ERROR_WORTH_COMPENSATING and layer.weight.value[0].numel() <= _LONGEST_COMPENSATED_ROW:
+        if isinstance(layer, ops.Conv | ops.Linear) and isinstance(layer.weight, ops.Const) and layer.x in sites.owner:
+            error = _weight_error(layer, found[sites.owner[layer.x]], found[sites.owner[layer]])
+            is_chosen = all_wide or sites.owner[layer] in requested or not error
+            plan.weight_bits[layer] = bits = 8 if is_chosen else widths.weight_bits(layer, error)
+            is_short = layer.weight.value[0].numel() <= _LONGEST_COMPENSATED_ROW
+            if error * 4 ** (8 - bits) > _ERROR_WORTH_COMPENSATING and is_short:
                 plan.compensated.add(layer)
     return plan
 
 
-def _is_worth(widths: Widths, group: equalize.Group, best: equalize.Equalization, ranges: dict[Node, Range]) -> bool:
+def _is_worth(
+    widths: Widths,
+    group: equalize.Group,
+    best: equalize.Equalization,
+    ranges: dict[Node, Range],
+    found: dict[Node, Statistics],
+    all_wide: bool,
+) -> bool:
     """Against leaving the group as it is, with each site widened or not as suits it."""
 
-    def loss(chosen: Mapping[Node, Range]) -> float:
-        return sum(min(chosen[site].error, widths.as_error(widths.widening_cost(site))) for site in best.ranges)
+    def loss(site: Node, chosen: Range, gated: bool) -> float:
+        left = 0 if widths.support.has_float else wide_error(chosen)
+        table = widths.graph.sole_user(site)
+        if isinstance(table, ops.Chain) and table in found and not (gated or widths.support.has_float):
+            left += table_error(chosen, found[site], table.eval, found[table])
+        return left if all_wide else min(chosen.error, left + widths.as_error(widths.widening_cost(site)))
 
     in_weights = sum(ranges[site].error - best.ranges[site].error for site in best.ranges) - best.gain
-    return loss(best.ranges) + in_weights + widths.as_error(1.5 * sum(map(cost, group.gates))) < loss(ranges)
+    price = in_weights + widths.as_error(2.5 * sum(map(widths.cost, group.gates)))
+    return price < sum(loss(site, ranges[site], False) - loss(site, best.ranges[site], True) for site in best.ranges)
 
 
 def _wide_grid(widths: Widths, site: Node, narrow: Range, seen: Statistics, plan: Plan) -> Quant:
     low, high, _ = narrow if site in plan.scales else full_range(seen)
     # A table spreads its 512 segments over the grid, so that a flat tail would only coarsen it.
     if isinstance(widths.graph.sole_user(site), ops.Chain):
-        low, high = max(low, 2 * narrow.low), min(high, 2 * narrow.high)
-    if isinstance(site, ops.Reduce) and site.kind == "sum" and site.x.label == "exp":
-        high = max(high, site.x.numel / site.numel / _HEADROOM)  # attention can always be spread evenly
-    return Quant.covering(low * _HEADROOM, high * _HEADROOM, 16)
+        low, high = narrow.low, narrow.high
+    match site:
+        case ops.Clamp(ops.Reduce("sum", terms)) if terms.label == "exp":
+            high = max(high, terms.numel / site.numel / HEADROOM)  # attention can always be spread evenly
+    return Quant.covering(low * HEADROOM, high * HEADROOM, 16)
 
 
 def _weight_error(layer: ops.Weighted, before: Statistics, after: Statistics) -> float:
@@ -188,7 +203,8 @@ def _weight_error(layer: ops.Weighted, before: Statistics, after: Statistics) ->
         if len(before.variance) == len(weight) and weight.shape[-1] == 1
         else before.probes[0].square().mean()
     )
-    return float((steps.square() * after.sensitivity * power).mean()) * len(after.sensitivity) * weight[0].numel() / 12
+    sensitivity = after.sensitivity if len(after.sensitivity) == len(weight) else after.sensitivity.sum() / len(weight)
+    return float((steps.square() * sensitivity * power).sum()) * weight[0].numel() / 12
 
 
 def _findings(plan: Plan, sites: Sites) -> Findings:
@@ -216,6 +232,7 @@ def _on_own_grid(constant: ops.Const, bits: int) -> Node:
 class _Converter:
     grids: dict[Node, Quant | None]
     compensated: set[Node]
+    weight_bits: dict[Node, int]
     support: Support
     keeps_float_layers: bool
 
@@ -229,6 +246,9 @@ class _Converter:
             return self._layer(old, node.replace(quant=grid), values_of)
         if not node.inputs:
             return node
+        if isinstance(node, ops.Clamp) and grid and node.x.quant == grid:
+            saturates_alike = [*map(grid.code, node.bounds)] == [grid.lowest, grid.highest]
+            return node.x if saturates_alike else node.replace(quant=grid)
         if node.keeps_values:
             return node.map_inputs(
                 lambda x: self._moved_to(grid, x, old) if x.dtype == torch.float32 else x, quant=grid
@@ -269,7 +289,8 @@ class _Converter:
             # The bias must fit the accumulator, and the rescaling must not be vanishingly small.
             unit = source.scale * 2 ** (source.bits - 8)
             reach = torch.zeros(1) if layer.bias is None else layer.bias.eval().abs()
-            weights = quantize_rows(layer.weight.value, (reach * 2**-28).clamp(min=result.scale * 2**-30) / unit)
+            smallest = (reach * 2**-28).clamp(min=result.scale * 2**-30) / unit
+            weights = quantize_rows(layer.weight.value, smallest, self.weight_bits[old])
         elif isinstance(layer, ops.Linear):
             weights, layer = quantize_rows(layer.weight.value), layer.replace(dynamic=True)
         else:

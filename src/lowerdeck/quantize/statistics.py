@@ -25,9 +25,11 @@ class Statistics:
 
     low: Tensor
     high: Tensor
-    usual_low: float = 0
+    usual_low: Tensor
     """The mean over samples of each one's minimum."""
-    usual_high: float = 0
+    usual_high: Tensor
+    usual_extremes: tuple[float, float] = (0, 0)
+    """The same, over all channels together."""
     is_finite: bool = True
     sensitivity: Tensor = field(default_factory=lambda: torch.zeros(1))
     """The outputs' relative squared error per unit of variance of independent noise in a channel."""
@@ -74,17 +76,19 @@ def measure_ranges(graph: Graph, by_channel: dict[Node, bool], samples: Iterable
             observe(node, value.nan_to_num(0, 0, 0).clamp(-1e37, 1e37))
             found[node].is_finite = False
             return
-        seen = found.setdefault(node, Statistics(low, high))
+        seen = found.setdefault(node, Statistics(low, high, low * 0, high * 0))
         seen.low, seen.high = seen.low.minimum(low), seen.high.maximum(high)
-        seen.usual_low += lowest
-        seen.usual_high += highest
+        seen.usual_low += low
+        seen.usual_high += high
+        seen.usual_extremes = seen.usual_extremes[0] + lowest, seen.usual_extremes[1] + highest
 
     runner = Runner(graph)
     count = sum(1 for sample in samples if runner.run(sample, observe) is not None)
     for seen in found.values():
         seen.usual_low /= count
         seen.usual_high /= count
-    return {node: found.get(node) or Statistics(torch.zeros(1), torch.zeros(1)) for node in by_channel}
+        seen.usual_extremes = seen.usual_extremes[0] / count, seen.usual_extremes[1] / count
+    return {node: found.get(node) or Statistics(*torch.zeros(4, 1)) for node in by_channel}
 
 
 def measure_sensitivity(graph: Graph, found: dict[Node, Statistics], samples: Sequence[Sample]) -> None:

@@ -51,6 +51,6 @@ def quantize_weights(graph: Graph, bits: int, calibration: Calibration, requeste
         return node.replace(weight=compensate(node, blocks, inputs) if inputs else blocks, dynamic=True)
 
     samples = [*map(calibration.in_graph_order, calibration.kept)]
-    quantized, comparisons = round_in_order(graph, samples, convert)
+    quantized = round_in_order(graph, samples, convert)
     spared = {source for source, name in kept.items() if name == "float"}
-    return Quantized(quantize_embeddings(quantized, True, spared), calibration.kept, findings, comparisons)
+    return Quantized(quantize_embeddings(quantized, True, spared), calibration.kept, findings)

@@ -20,10 +20,10 @@ def _by_chunks(matrix: Tensor) -> Iterable[slice]:
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
 
-def quantize_rows(weight: Tensor, smallest_scales: Tensor | None = None) -> ops.Weights:
-    """Int8, with one scale for each output channel."""
+def quantize_rows(weight: Tensor, smallest_scales: Tensor | None = None, bits: int = 8) -> ops.Weights:
+    """Int8 codes that span `bits`, with one scale for each output channel."""
     axes = tuple(range(1, weight.dim()))
-    scales = (torch.maximum(weight.amax(axes), -weight.amin(axes)) / 127).clamp(min=_SMALLEST_SCALE)
+    scales = (torch.maximum(weight.amax(axes), -weight.amin(axes)) / (2 ** (bits - 1) - 1)).clamp(min=_SMALLEST_SCALE)
     scales = scales if smallest_scales is None else scales.maximum(smallest_scales.float())
     codes = torch.empty_like(weight, dtype=torch.int8)
     inverse = (1 / scales).reshape(-1, *[1] * len(axes))

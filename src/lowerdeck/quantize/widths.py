@@ -16,24 +16,10 @@ from lowerdeck.quantize.sites import Sites, is_entry
 ERROR_WORTH_DOUBLING = 0.04
 # Callers expect int8 at a file's ends, so those are widened only to avoid an error this large.
 _ERROR_AT_ENDS = 0.01
-_MACS_PER_ELEMENT = 24  # an elementwise step costs about as much as this many multiply-adds
+_DEPTHWISE_SLOWDOWN = 6
 _FLOAT_SLOWDOWN = 2.0
 
 SENSITIVE = "sensitive to rounding"
-
-
-def cost(node: Node) -> float:
-    """Run time in int8 multiply-adds, roughly, on a CPU or an NPU."""
-    if isinstance(node, ops.Weighted):
-        depth = node.weight.numel / upper(node.weight.shape[0])
-        return node.numel * (_MACS_PER_ELEMENT + depth * (6 if getattr(node, "is_depthwise", False) else 1))
-    if isinstance(node, ops.MatMul | ops.Attention):
-        return node.numel * (_MACS_PER_ELEMENT + upper(node.inputs[1].shape[-2]))
-    return (
-        0
-        if isinstance(node, ops.Reshape) or not node.inputs
-        else _MACS_PER_ELEMENT * max(n.numel for n in (node, node.inputs[0]))
-    )
 
 
 def module_of(node: Node) -> str:
@@ -69,12 +55,40 @@ class Widths:
     support: Support
 
     def __post_init__(self) -> None:
-        self.total_cost = sum(map(cost, self.graph.nodes)) or 1
+        self.total_cost = sum(max(self.cost(node), self.fetch_cost(node, 8)) for node in self.graph.nodes) or 1
         self.readers = {site: self.sites.readers(self.graph, site) for site in self.sites.members}
+
+    def cost(self, node: Node) -> float:
+        """Run time in int8 multiply-adds, roughly."""
+        per_element = self.support.macs_per_element
+        if isinstance(node, ops.Weighted):
+            depth = node.weight.numel / upper(node.weight.shape[0])
+            return node.numel * max(per_element, depth * _DEPTHWISE_SLOWDOWN ** getattr(node, "is_depthwise", False))
+        if isinstance(node, ops.MatMul | ops.Attention):
+            return node.numel * (per_element + upper(node.inputs[1].shape[-2]))
+        if isinstance(node, ops.Reshape) or not node.inputs:
+            return 0
+        return per_element * max(node.numel, node.inputs[0].numel)
 
     def as_error(self, extra_cost: float) -> float:
         """The error that is as bad as this much more run time."""
         return ERROR_WORTH_DOUBLING * extra_cost / self.total_cost
+
+    def fetch_cost(self, node: Node, bits: int) -> float:
+        """The time to read a layer's weights, which an NPU keeps compressed to about their entropy."""
+        return (
+            node.weight.numel * (bits - 1.3) / 8 * self.support.macs_per_weight_byte
+            if isinstance(node, ops.Weighted)
+            else 0
+        )
+
+    def weight_bits(self, layer: Node, error: float) -> int:
+        """Fewer than eight, where the layer waits for its weights and feels little of their `error` at eight."""
+
+        def loss(bits: int) -> float:
+            return error * 4 ** (8 - bits) + self.as_error(max(self.cost(layer), self.fetch_cost(layer, bits)))
+
+        return min(range(8, 3, -1), key=loss)
 
     def neighbours(self, site: Node) -> list[Node]:
         return [node for node in (*self.sites.members[site], *self.readers[site]) if node and node.inputs]
@@ -88,9 +102,12 @@ class Widths:
         if self.support.has_float:
             # Linear layers stay fast beside floats, by quantizing each row at run time.
             slowed = (node for node in self.neighbours(site) if not isinstance(node, ops.Linear))
-            return _FLOAT_SLOWDOWN * sum(map(cost, slowed)) + _MACS_PER_ELEMENT * site.numel
+            return _FLOAT_SLOWDOWN * sum(map(self.cost, slowed)) + self.support.macs_per_element * site.numel
         moved = sum(node.numel for node in self.sites.members[site] if not isinstance(node, ops.Reshape))
-        return sum(cost(reader) for reader in self.readers[site] if reader) + _MACS_PER_ELEMENT * moved
+        # Beside a narrow operand, a wide one takes a step of its own.
+        moved *= 0.3 + 2 * any(isinstance(r, ops.Binary) and r.a.numel == r.b.numel for r in self.readers[site])
+        slowed = (reader for reader in self.readers[site] if reader and not isinstance(reader, ops.Chain))
+        return sum(map(self.cost, slowed)) + self.support.macs_per_element * moved
 
     def choose(self, errors: dict[Node, float], forced: dict[Node, str | None], all_wide: bool) -> dict[Node, str]:
         """The wide sites, each with its reason. In `forced`, None keeps a site at eight bits."""
@@ -111,7 +128,18 @@ class Widths:
                 reasons[site] = "an operand of a division"
         if self.support.has_float:
             self._leave_float_regions_alone(reasons, errors)
+        else:
+            self._match_operands(reasons, errors)
         return {site: reason for site, reason in reasons.items() if reason is not None}
+
+    def _match_operands(self, reasons: dict[Node, str | None], errors: dict[Node, float]) -> None:
+        """An NPU combines operands of one width in one step, and of two widths in three."""
+        for node in self.graph.nodes:
+            operands = [self.sites.owner[x] for x in node.inputs if x in self.sites.owner]
+            if isinstance(node, ops.Binary) and any(reasons.get(site) for site in operands):
+                for site in operands:
+                    if site in errors and self.readers[site] == [node]:
+                        reasons.setdefault(site, "combined with a 16-bit tensor")
 
     def _is_unbounded(self, site: Node) -> bool:
         """A quotient's error is relative to its divisor, which one grid of eight bits cannot follow."""

@@ -32,10 +32,23 @@ def requantize(t: Emitter, node: ops.Requantize) -> Value:
     return t.to_grid(t.cast(steps, "INT32"), grid(node).scale, node)
 
 
-def _common_unit(*operands: Node) -> float:
-    """Fine enough to lose nothing, and coarse enough for a sum to stay well inside 32 bits."""
-    bits = max(grid(operand).bits for operand in operands)
-    return max(grid(operand).scale for operand in operands) / 2 ** (19 if bits == 8 else 13)
+def _as_int16(t: Emitter, node: Node) -> tuple[Value, float]:
+    """The tensor in 16 bits, and its unit."""
+    source = grid(node)
+    if source.bits == 16:
+        return t[node], source.scale
+    return t.rescale(t[node], 128.0, "INT16", source.zero_point), source.scale / 128
+
+
+def _in_one_unit(t: Emitter, a: Node, b: Node) -> tuple[Value, Value, float]:
+    """Whole multipliers of at most 14 bits, on operands of one width: an NPU applies those exactly, for free."""
+    operands = [(t[x], grid(x).scale) if grid(a).bits == grid(b).bits else _as_int16(t, x) for x in (a, b)]
+    unit = max(scale for _, scale in operands) / 2**13
+    left, right = (
+        t.rescale(value, float(round(scale / unit)) or scale / unit, "INT32", zero_point(x) * (value.dtype == "INT8"))
+        for (value, scale), x in zip(operands, (a, b))
+    )
+    return left, right, unit
 
 
 @integer.on(ops.Binary)
@@ -45,12 +58,11 @@ def binary(t: Emitter, node: ops.Binary) -> Value | None:
     if node.kind == "div":
         return _divide(t, node)
     if node.kind in ("min", "max") and node.quant:
-        a, b = (t.cast(t.on_grid_of(operand, node), "INT32") for operand in node.inputs)
-        return t.cast(t.op("MINIMUM" if node.kind == "min" else "MAXIMUM", a, b), dtype_of(node))
+        a, b = (t.rescale(t.on_grid_of(operand, node), 1.0, "INT32", zero_point(node)) for operand in node.inputs)
+        return t.to_grid(t.op("MINIMUM" if node.kind == "min" else "MAXIMUM", a, b, bound=a.bound), node.quant.scale, node)
     if node.kind not in ("add", "sub", *COMPARISONS):
         return None
-    unit = _common_unit(node.a, node.b)
-    a, b = t.in_units(node.a, unit), t.in_units(node.b, unit)
+    a, b, unit = _in_one_unit(t, node.a, node.b)
     if node.kind in COMPARISONS:
         return t.op(COMPARISONS[node.kind], a, b, dtype="BOOL")
     return t.to_grid(t.op(node.kind.upper(), a, b, bound=a.bound + b.bound), unit, node)
@@ -62,6 +74,11 @@ def _multiply(t: Emitter, node: ops.Binary) -> Value:
         factors = (b.quant.snap(b.value) if b.quant else b.value).reshape(-1).double()
         if bool((factors >= 0).all()):
             return t.to_grid(t[a], (factors * grid(a).scale).tolist(), node, zero_point(a))
+    return product_of(t, node)
+
+
+def product_of(t: Emitter, node: ops.Binary) -> Value:
+    a, b = node.a, node.b
     left, right = t.in_units(a, grid(a).scale), t.in_units(b, grid(b).scale)
     return t.to_grid(t.op("MUL", left, right, bound=left.bound * right.bound), grid(a).scale * grid(b).scale, node)
 
@@ -144,39 +161,42 @@ def _inverse_root(t: Emitter, x: Value, root: int) -> tuple[Value, Value]:
 
 def _divide(t: Emitter, node: ops.Binary) -> Value:
     a, b = (t.in_units(operand, grid(operand).scale) for operand in node.inputs)
+    unit = grid(node.a).scale / grid(node.b).scale
+    least = grid(node.b).code(node.b.bounds[0]) - zero_point(node.b) if isinstance(node.b, ops.Clamp) else 0
+    if least * 256 >= grid(node.b).reach // 2:
+        # The divisor spans little, so one 16-bit factor for each of its elements serves.
+        mantissa, steps = _inverse_root(t, b, 1)
+        factor = t.op("ARITHMETIC_RIGHT_SHIFT", t.op("LOGICAL_LEFT_SHIFT", mantissa, 8), t.op("SUB", 30, steps), round=True)
+        factor.bound = 2**30 // least
+        factor = t.rescale(t.rescale(factor, least / 2**15, "INT16"), 1.0, "INT32")
+        return t.to_grid(t.op("MUL", a, factor, bound=a.bound * factor.bound), unit / least / 32767, node)
     mantissa, steps = _inverse_root(t, t.op("MAXIMUM", t.op("ABS", b), 1), 1)
     signed = t.op("MUL", t.op("ARITHMETIC_RIGHT_SHIFT", mantissa, 7, round=True), t.limited(b, 1))
     product = t.op("MUL", a, signed)
     quotient = t.op("ARITHMETIC_RIGHT_SHIFT", product, t.op("SUB", 30, steps), round=True, bound=a.bound * 32767)
-    return t.to_grid(quotient, grid(node.a).scale / grid(node.b).scale / 32767, node)
+    return t.to_grid(quotient, unit / 32767, node)
 
 
 @integer.on(ops.Normalize)
 def normalize(t: Emitter, node: ops.Normalize) -> Value:
     last, (width,) = node.rank - 1, static(node.shape[-1:])
     require(width <= 16384, "its rows are too long for 32-bit sums")
-    source = grid(node.x)
-    # Deviations from the mean span at most the grid, and are held in 16 bits.
-    unit = source.scale * 2.0 ** (source.bits - 15)
-    x = t.in_units(node.x, unit / 1024)
+    deviations, unit = _as_int16(t, node.x)
     if node.centered:
-        mean = t.rescale(
-            t.reduce("REDUCE_SUM", t.in_units(node.x, source.scale), last), source.scale / unit / width, "INT16"
-        )
-        x = t.op("SUB", x, t.rescale(mean, 1024.0, "INT32"), bound=2**26)
-    deviations = t.rescale(t.rescale(x, 1 / 1024, "INT16"), 1.0, "INT32")
-    shift = (width - 1).bit_length()
-    squares = (
-        t.rescale(t.op("MUL", deviations, deviations, bound=2**30), 2.0**-shift, "INT32")
-        if shift > 1
-        else t.op("MUL", deviations, deviations, shift=shift)
-    )
+        x = t.rescale(deviations, 1.0, "INT32")
+        mean = t.rescale(t.rescale(t.reduce("REDUCE_SUM", x, last), 1 / width, "INT16"), 1.0, "INT32")
+        deviations, unit = t.rescale(t.op("SUB", x, mean, bound=2**16), 0.5, "INT16"), unit * 2
+    shift = max((width - 1).bit_length(), 2)
+    squares = t.rescale(t.op("MUL", deviations, deviations, dtype="INT32", bound=2**30), 2.0**-shift, "INT32")
     floor = round(node.epsilon / unit**2 * width / 2**shift)
     require(floor < 2**30, "its epsilon dwarfs its input")
     mantissa, steps = _inverse_root(t, t.op("ADD", t.reduce("REDUCE_SUM", squares, last), max(floor, 1)), 2)
-    # No deviation exceeds the root of the sum of squares, so the product below stays inside 32 bits.
-    gain = 2.0 ** min(2, 8 - (shift + 1) // 2)
-    factor = t.op("ARITHMETIC_RIGHT_SHIFT", t.rescale(mantissa, gain, "INT32"), t.op("SUB", 15, steps), round=True)
-    scale = gain * 32767 * _TABLE_GAIN * 2**-0.5 * math.sqrt(2**shift / width)
-    bound = min(int(scale * math.sqrt(1.6 * width)), INT32_MAX)
-    return t.to_grid(t.op("MUL", deviations, factor, bound=bound), 1 / scale, node)
+    # No deviation exceeds the root of the sum of squares, so the product below stays inside 32 bits. The
+    # result's scale goes into each row's factor, which leaves a plain shift: an NPU applies that for free.
+    per_gain = 32767 * _TABLE_GAIN * 2**-0.5 * math.sqrt(2**shift / width) * grid(node).scale
+    output_shift = math.floor(math.log2(per_gain * 2.0 ** min(2, 8 - (shift + 1) // 2)))
+    scaled = t.rescale(mantissa, 2.0**output_shift / per_gain, "INT32")
+    factor = t.op("ARITHMETIC_RIGHT_SHIFT", scaled, t.op("SUB", 15, steps), round=True)
+    bound = min(int(2.0**output_shift / grid(node).scale * math.sqrt(1.6 * width)), INT32_MAX)
+    product = t.op("MUL", t.rescale(deviations, 1.0, "INT32"), factor, bound=bound)
+    return t.rescale(product, 2.0**-output_shift, dtype_of(node), 0, zero_point(node))
