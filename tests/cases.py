@@ -168,6 +168,10 @@ WITH_KERNELS = {
     ),
     "where": lambda: (lambda c, a, b: torch.where(c, a, b * 2), torch.rand(3, 4) > 0.5, (3, 4), (4,)),
     "gather": lambda: (lambda x, i: (x.gather(1, i), x[:, i[0] - 2]), (3, 5), torch.randint(5, (3, 2))),
+    "top_k": lambda: (
+        lambda x: (*(x * 2).topk(2, 1), *x.topk(1, 0, largest=False)),
+        torch.randperm(36).view(3, 6, 2) / 36,
+    ),
     "max_pool_indices": lambda: (nn.MaxPool2d(3, 2, 1, return_indices=True), tied(1, 2, 6, 6)),
 }
 
@@ -229,7 +233,10 @@ FLOAT_ONLY = {
     ),
     "max_unpool": lambda: (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), (1, 2, 4, 6)),
     "grid_sample": lambda: (lambda x, grid: F.grid_sample(x, grid, align_corners=False), (1, 2, 4, 5), (1, 3, 3, 2)),
-    "top_k": lambda: (lambda x: (*x.topk(2, 1), *x.topk(1, 0, largest=False)), (3, 6, 2)),
+    "cond": lambda: (
+        lambda x: [torch.cond(sign * x.sum() > 0, torch.sin, torch.cos, (x,)) for sign in (1, -1)],
+        (3, 4),
+    ),
     "position_from_tensor": lambda: (lambda x, i: (x[i], x.take(i)), (4, 3), torch.tensor(-2)),
     "computed_weights": lambda: (lambda x, w, b: F.conv2d(x, w, b, 2, 1), (1, 2, 6, 6), (3, 2, 3, 3), (3,)),
     "decomposed": lambda: (

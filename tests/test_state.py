@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 import torch
 import transformers
-from support import Net, assert_matches, eager, example, kernel_calls
+from support import Net, assert_matches, eager, example, kernel_calls, sqnr
 from torch import nn
 
 import lowerdeck
@@ -78,6 +78,19 @@ def test_buffers_persist_until_reset(body, tmp_path):
         assert_matches(outputs, eager(model, x))
     program.reset()
     assert_matches(program.run(inputs[0]), runs[0])
+
+
+@pytest.mark.parametrize("mode", ["int8", "int8-dynamic", "int4-weights", "fp16"])
+def test_quantized_state(mode):
+    torch.manual_seed(0)
+    parts = {"first": nn.Linear(32, 32), "last": nn.Linear(32, 32), "level": torch.zeros(32)}
+    model = Net(lambda m, x: m.last(m.level.lerp_(m.first(x), 0.5)), **parts)
+    inputs = torch.randn(40, 32)
+    program = lowerdeck.compile(
+        model, (inputs[0],), quantize=mode, calibration=list(inputs) if mode == "int8" else None
+    )
+    for x in inputs[:5]:
+        assert sqnr(program.run(x)[0], eager(model, x)[0]) > 15
 
 
 def test_inputs_are_written():

@@ -98,8 +98,8 @@ class Node:
 
     def key(self) -> Hashable:
         """Equal for nodes that compute the same thing."""
-        attributes: list[Hashable] = [getattr(self, name) for name in self.own_fields]
-        return type(self), self.quant, tuple(attributes)
+        key: tuple[Any, ...] = type(self), self.quant, *[getattr(self, name) for name in self.own_fields]
+        return key
 
     def replace(self, **changes: Any) -> Self:
         kept = {name: getattr(self, name) for name in self.own_fields}

@@ -9,7 +9,7 @@ from lowerdeck.ir.node import Node, TensorType, op
 from lowerdeck.ir.size import Dim, resolve
 from lowerdeck.ops.elementwise import Unary, binary, cast, where
 from lowerdeck.ops.movement import arange, reshape, unsqueeze
-from lowerdeck.ops.reduction import ArgMax, Reduce
+from lowerdeck.ops.reduction import Reduce
 
 _MOST_COMPARISONS = 2**26
 
@@ -34,10 +34,13 @@ class Order(Node):
         x, positions = self.x, arange(self.x.shape[-1])
         if x.numel * positions.numel > _MOST_COMPARISONS:
             return None
-        x = where(Unary("isnan", x), math.inf, x) if x.is_float else cast(x, torch.int64)
+        counter = torch.float32 if x.is_float and not x.quant else torch.int64
+        if not x.quant:
+            x = where(Unary("isnan", x), math.inf, x) if x.is_float else cast(x, counter)
         own, other = unsqueeze(x, -1), unsqueeze(x, -2)
         ahead = binary("gt", other, own) if self.descending else binary("gt", own, other)
         precedes = ahead | (binary("eq", own, other) & binary("gt", unsqueeze(positions, 1), positions))
-        places = reshape(Reduce("sum", cast(precedes, torch.float32), (x.rank,)), other.shape)
-        is_here = binary("eq", places, unsqueeze(arange(self.count, torch.float32), 1))
-        return ArgMax(cast(is_here, torch.float32), x.rank, self.shape)
+        places = reshape(Reduce("sum", cast(precedes, counter), (x.rank,)), other.shape)
+        is_here = binary("eq", places, unsqueeze(arange(self.count, counter), 1))
+        found = Reduce("sum", cast(is_here, counter) * cast(positions, counter), (x.rank,))
+        return cast(reshape(found, self.shape), torch.int64)
