@@ -1,7 +1,7 @@
 """SmolLM2's tokens per second, from lowerdeck and from ExecuTorch's own LLM exporter.
 
 ExecuTorch's recipe has XNNPACK, its custom attention and cache kernels and, for four bits, 8da4w in
-groups of 32. Its files take minutes to export, and are kept in --folder.
+groups of 32. Its files take more than ten minutes to export, and are kept in --folder for later runs.
 
 python benchmarks/generate.py {float,int4-weights} [--threads 1] [--tokens 64] [--folder DIR]
 """

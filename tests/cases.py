@@ -218,7 +218,7 @@ FLOAT_ONLY = {
     "sort_with_ties": lambda: (lambda x: (*x.sort(dim=0, stable=True), *x.cummax(1), *x.cummin(0)), tied(6, 4)),
     "composites": lambda: (
         lambda a, b: (
-            *(torch.cdist(a, b, 1), a.hypot(b), a.fmax(b), a.fmin(b), a.median(1).values),
+            *(torch.cdist(a, b, 1), a.fmax(b), a.fmin(b), a.median(1).values),
             *(torch.searchsorted(torch.linspace(-1, 1, 5), a), a.diagonal_scatter(b[0, :2], 2)),
             *(F.bilinear(a, b, torch.arange(32.0).view(2, 4, 4) / 32), a[:, :3].addbmm(a[None], b.t()[None])),
         ),

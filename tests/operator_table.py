@@ -38,7 +38,7 @@ def int8_cell(model, inputs, target):
 
 def row(op, by_target):
     samples = samples_of(op)
-    tried = [as_model(op, samples[o.sample]) for o in by_target["xnnpack"] if o.verdict == RIGHT]
+    tried = [as_model(op, samples[o.sample]) for o in by_target["TOSA-1.0+FP"] if o.verdict == RIGHT]
     typical = max(tried, key=lambda case: (min(case[1][0].numel(), 16), -abs(case[1][0].dim() - 4)), default=None)
     int8 = [int8_cell(*typical, target) if typical else "no" for target in INT8_TARGETS]
     return [f"`{short(op.full_name)}`", *(float_cell(by_target[target]) for target in TARGETS), *int8]

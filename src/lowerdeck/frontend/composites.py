@@ -25,11 +25,6 @@ def distances(rows: Tensor, columns: Tensor, p: float, _compute_mode: Any) -> Te
     return norms
 
 
-@register_decomposition("aten::hypot")
-def hypot(x: Tensor, other: Tensor) -> Tensor:
-    return (x * x + other * other).sqrt()
-
-
 @register_decomposition("aten::fmax")
 def fmax(x: Tensor, other: Tensor) -> Tensor:
     return torch.where((x >= other) | other.isnan(), x, other)

@@ -172,8 +172,9 @@ def reduce(node: ops.Reduce) -> KernelCall | Node:
         return call(node, "prod.int_out", node.x, node.axes[0], True, SCALAR_TYPES[dtype_name(node.dtype)])
     if node.kind in ("max", "min"):
         return call(node, f"a{node.kind}.out", node.x, node.axes, True)
-    name = "mean.out" if node.kind == "mean" else "sum.IntList_out"
-    return call(node, name, node.x, node.axes, True, SCALAR_TYPES[dtype_name(node.dtype)])
+    if node.kind == "mean":  # given a dtype, this kernel logs on every call
+        return call(node, "mean.out", node.x, node.axes, True, None)
+    return call(node, "sum.IntList_out", node.x, node.axes, True, SCALAR_TYPES[dtype_name(node.dtype)])
 
 
 @kernels.on(ops.ArgMax)
