@@ -102,6 +102,12 @@ CORE = {
     "attention_dead_row": lambda: (Net(lambda m, q, k, v: sdpa(q, k, v, m.mask), mask=with_dead_row()), *QKV),
     "attention_additive_input": lambda: (sdpa, *QKV, additive(with_dead_row())),
     "attention_grouped": lambda: (lambda *x: sdpa(*x, enable_gqa=True), (1, 4, 5, 8), *QKV[1:]),
+    "attention_grouped_masked": lambda: (
+        lambda q, k, v, mask: (sdpa(q, k, v, mask, enable_gqa=True), sdpa(q, k, v, is_causal=True, enable_gqa=True)),
+        (1, 6, 5, 8),
+        *QKV[1:],
+        additive(with_dead_row()),
+    ),
     "gelus": lambda: (lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), spelled_gelu(x)), (4, 16)),
     "means": lambda: (lambda x: (x.mean(-1), x.mean((0, 2)), x.mean((2, 3)), x.sum(1)), torch.rand(2, 3, 4, 5)),
     "conv_batch_norm": lambda: (

@@ -6,7 +6,7 @@ from lowerdeck import ops
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.rewrite import Builder, Rules, rewrite
-from lowerdeck.ir.size import is_static, product, static
+from lowerdeck.ir.size import Dim, is_static, product, static
 from lowerdeck.ops import UNBOUNDED, Binary, Const, Linear, Reshape, Slice, Transpose, Weighted
 from lowerdeck.transforms.layout import settle
 from lowerdeck.transforms.simplify import simplify
@@ -122,7 +122,7 @@ def split_layer(builder: Builder, node: Slice) -> Node | None:
 
 @_fuse.on(ops.Attention)
 def share_key_heads(_: Builder, node: ops.Attention) -> Node | None:
-    """Where heads share keys and values, the products broadcast them: nothing is repeated."""
+    """Where heads share keys and values, nothing is repeated."""
     match node.key_, node.value:
         case Reshape(ops.Broadcast(keys) as spread), Reshape(ops.Broadcast(values) as other) if (
             spread.rank == node.rank + 1
@@ -133,7 +133,17 @@ def share_key_heads(_: Builder, node: ops.Attention) -> Node | None:
             and node.query.shape[:-2] == node.key_.shape[:-2]
             and (node.mask is None or node.mask.shape[-3] == 1)
         ):
-            query = ops.reshape(node.query, (*spread.shape[:-2], *node.query.shape[-2:]))
-            mask = node.mask and ops.unsqueeze(node.mask, -3)
-            return ops.reshape(ops.Attention(query, keys, values, mask), node.shape)
+            return ops.reshape(_grouped_attention(node, keys, values, spread.shape[-3]), node.shape)
     return None
+
+
+def _grouped_attention(node: ops.Attention, keys: Node, values: Node, group: Dim) -> Node:
+    """A group's queries become more rows of one product, unless that would enlarge a stored mask."""
+    heads, (rows, depth), mask = keys.shape[:-3], node.query.shape[-2:], node.mask
+    if isinstance(mask, Const):
+        query = ops.reshape(node.query, (*heads, group, rows, depth))
+        return ops.Attention(query, keys, values, ops.unsqueeze(mask, -3))
+    if mask is not None and mask.shape[-2] != 1:
+        mask = ops.Concat((mask,) * group, mask.rank - 2)
+    query = ops.reshape(node.query, (*heads, group * rows, depth))
+    return ops.Attention(query, ops.squeeze(keys, len(heads)), ops.squeeze(values, len(heads)), mask)
