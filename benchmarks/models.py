@@ -4,6 +4,7 @@ from functools import partial
 
 import timm
 import torch
+import torchvision
 import transformers
 from torch import nn
 
@@ -62,6 +63,57 @@ MAIN = {
 }
 
 
+def settled(model, inputs):
+    """Gives a model with random weights batch-norm statistics, so that its activations keep a usual size."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.train().momentum = 1.0
+    with torch.no_grad():
+        model(torch.randn(4, *inputs[0].shape[1:]))
+    return model.eval(), inputs
+
+
+def untrained_timm(name, size=224):
+    return settled(*image_model(name, pretrained=False, size=size))
+
+
+def untrained_torchvision(name):
+    return settled(torchvision.models.get_model(name).eval(), (torch.randn(1, 3, 224, 224),))
+
+
+def segmenter(name):
+    model = torchvision.models.get_model(name, weights_backbone=None)
+    return settled(FirstOutput(model), (torch.randn(1, 3, 256, 256),))
+
+
+def t5_encoder():
+    return FirstOutput(transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")), tokens(128)
+
+
+def wav2vec2():
+    config = transformers.Wav2Vec2Config(num_hidden_layers=4, hidden_size=384, intermediate_size=1536)
+    return FirstOutput(transformers.Wav2Vec2Model(config)), (torch.randn(1, 16000),)
+
+
+OTHERS = {
+    "ShuffleNetV2": partial(untrained_torchvision, "shufflenet_v2_x1_0"),
+    "SqueezeNet": partial(untrained_torchvision, "squeezenet1_1"),
+    "GhostNet": partial(untrained_timm, "ghostnet_100"),
+    "MixNet-S": partial(untrained_timm, "mixnet_s"),
+    "RegNetY": partial(untrained_timm, "regnety_002"),
+    "ConvNeXt-atto": partial(untrained_timm, "convnext_atto"),
+    "EdgeNeXt": partial(untrained_timm, "edgenext_xx_small", 256),
+    "MobileViT-XXS": partial(untrained_timm, "mobilevit_xxs", 256),
+    "LeViT-128S": partial(untrained_timm, "levit_128s"),
+    "PoolFormer-S12": partial(untrained_timm, "poolformer_s12"),
+    "Swin-T": partial(untrained_timm, "swin_tiny_patch4_window7_224"),
+    "LR-ASPP": partial(segmenter, "lraspp_mobilenet_v3_large"),
+    "DistilBERT": partial(text_encoder, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+    "T5-encoder": t5_encoder,
+    "Wav2Vec2": wav2vec2,
+}
+
+
 def build(name):
     torch.manual_seed(0)
-    return MAIN[name]()
+    return (MAIN | OTHERS)[name]()

@@ -14,12 +14,13 @@ from lowerdeck import ops
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
-from lowerdeck.quantize.ranges import Range, rounding_variance
+from lowerdeck.quantize.ranges import Range, rare_value_risk, rounding_variance
 from lowerdeck.quantize.statistics import Statistics
 
 # Each activation's gate, and how far from zero the gate still changes by half a step.
 _GATES = {"silu": ("sigmoid", 6.4), "hardswish": ("hardsigmoid", 3.05)}
 _EXTRAPOLATION = 1.5
+_CLIPPED_SHARE = 0.1
 _STRENGTHS = (0.5, 0.75, 1.0)
 
 
@@ -167,7 +168,15 @@ def best_equalization(
     options = []
     for scales, weight_error in zip(candidates, in_weights[1:].tolist()):
         chosen = scaled_ranges(scales)
-        options.append(Equalization(scales, chosen, before - weight_error - sum(r.error for r in chosen.values())))
+        # Each narrowed channel can clip a value that calibration did not see.
+        risk = (
+            _CLIPPED_SHARE
+            * rare_value_risk(max(sites, key=lambda site: site.numel))
+            * float((1 - scales).square().mean())
+        )
+        options.append(
+            Equalization(scales, chosen, before - weight_error - risk - sum(r.error for r in chosen.values()))
+        )
     best = max(options, key=lambda option: option.gain)
     return best if best.gain > 0.1 * before else None
 
@@ -193,7 +202,9 @@ def rescaled(old: Node, node: Node, scales: dict[Node, Tensor], gate_bits: int) 
     if isinstance(node, ops.Chain):
         kind, reach = _GATES[node.label]
         factors = ops.Const(own.reshape(*[1] * (node.rank - 1), -1), quant=Quant.covering(0, 1))
-        unscaled = ops.Binary("mul", node.x, factors, quant=Quant.covering(-reach, reach, gate_bits), source=node.source)
+        unscaled = ops.Binary(
+            "mul", node.x, factors, quant=Quant.covering(-reach, reach, gate_bits), source=node.source
+        )
         gate = ops.Unary(kind, unscaled, quant=Quant.covering(0, 1, gate_bits), source=node.source)
         return ops.Binary("mul", node.x, gate, source=node.source)
     if isinstance(node, ops.Binary) and node.kind != "mul":

@@ -31,7 +31,21 @@ def prepare(graph: Graph, support: Support, sample: Sample) -> Graph:
         return form_chains(quantize_embeddings(graph, has_float=True))
     graph = _cap_masks(graph, sample)
     graph = rewrite(graph, Rules(*support.rules, _composites))
-    return rewrite(form_chains(quantize_embeddings(graph, has_float=False)), _remaining)
+    return _copy_for_layers(rewrite(form_chains(quantize_embeddings(graph, has_float=False)), _remaining))
+
+
+def _copy_for_layers(graph: Graph) -> Graph:
+    """A normalized tensor that a residual sum needs wide can still reach the layers in eight bits."""
+    copies: dict[Node, Node] = {}
+
+    def change(old: Node, node: Node) -> Node:
+        if not (isinstance(old, ops.Weighted) and isinstance(old.x, ops.Normalize)) or old.x.quant:
+            return node
+        if all(isinstance(user, ops.Weighted) for user in graph.users[old.x]):
+            return node
+        return node.replace(x=copies.setdefault(old.x, ops.Requantize(node.inputs[0], source=old.x.source)))
+
+    return substitute(graph, change)
 
 
 def quantize_embeddings(graph: Graph, has_float: bool, spared_sources: Container[int] = ()) -> Graph:
@@ -92,6 +106,23 @@ def constant_on_the_left(_: Builder, node: ops.MatMul) -> Node | None:
 def computed_parameters(_: Builder, node: ops.Weighted) -> Node | None:
     constant = isinstance(node.weight, ops.Const | ops.Weights) and isinstance(node.bias, ops.Const | None)
     return None if constant else node.expand()
+
+
+@_composites.on(ops.Binary)
+def shift_into_bias(builder: Builder, node: ops.Binary) -> Node | None:
+    """In `layer + (x + shift)`, as after a norm, the layer's bias adds the shift for nothing."""
+    for layer, other in (node.inputs, node.inputs[::-1]) if node.kind == "add" and not node.quant else ():
+        match layer, other:
+            case ops.Linear(_, ops.Const(), ops.Const() as bias, ops.UNBOUNDED), ops.Binary(
+                "add", x, ops.Const() as shift
+            ):
+                if (
+                    builder.used_once(layer)
+                    and builder.used_once(other)
+                    and shift.numel == shift.shape[-1] == bias.numel
+                ):
+                    return layer.replace(bias=ops.Const(bias.value + shift.value.reshape(-1))) + x
+    return None
 
 
 @_composites.on(ops.Cast)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lowerdeck.ir.node import Node
+from lowerdeck.ir.size import upper
 from lowerdeck.quantize.statistics import Statistics
 
 # Clipping errors all have one sign, so they add up where rounding errors cancel.
@@ -27,12 +29,18 @@ def rounding_variance(width: Tensor) -> Tensor:
     return (width / 255) ** 2 / 12
 
 
+def rare_value_risk(site: Node) -> float:
+    """With few positions, each one carries more of the answer."""
+    positions = site.numel / max(upper((1, *site.shape)[-1]), 1)
+    return _RARE_VALUE_RISK * min(49 / max(positions, 1), 1) ** 0.5
+
+
 def full_range(seen: Statistics) -> Range:
     low, high = seen.low.min().clamp(max=0), seen.high.max().clamp(min=0)
     return Range(float(low), float(high), float(seen.sensitivity.sum() * rounding_variance(high - low).double()))
 
 
-def best_range(seen: Statistics, function: Callable[[Tensor], Tensor] | None, after: Statistics, positions: int) -> Range:
+def best_range(seen: Statistics, function: Callable[[Tensor], Tensor] | None, after: Statistics, risk: float) -> Range:
     """`function` is the site's only reader, if that is elementwise, and `after` measures its result."""
     whole = full_range(seen)
     if not seen.probes or len(after.probes) != len(seen.probes) or whole.high - whole.low > 1e18:
@@ -54,14 +62,15 @@ def best_range(seen: Statistics, function: Callable[[Tensor], Tensor] | None, af
         x, w = values[outside], weights[outside]
         gaps = (apply(x) - apply(edges)[:, None]) * (x.abs() > edges.abs()[:, None])
         rare = ((apply(edges) - apply(edges[:1])) / (255 * step + 1e-30)).square()
-        return edges, _CLIPPING_PENALTY * gaps.square() @ w + rare * _RARE_VALUE_RISK * min(49 / positions, 1) ** 0.5
+        return edges, _CLIPPING_PENALTY * gaps.square() @ w + rare * risk
 
     lows, low_errors = candidates(whole.low, seen.usual_extremes[0], values < 0)
     highs, high_errors = candidates(whole.high, seen.usual_extremes[1], values > 0)
     errors = low_errors[:, None] + high_errors
-    errors = (errors + seen.sensitivity.sum() * rounding_variance(highs - lows[:, None])).nan_to_num(torch.inf)
+    rounding = seen.sensitivity.sum() * rounding_variance(highs - lows[:, None])
+    errors = (errors + rounding).nan_to_num(torch.inf)
     row, column = divmod(int(errors.argmin()), len(highs))
-    return Range(float(lows[row]), float(highs[column]), float(errors[row, column]))
+    return Range(float(lows[row]), float(highs[column]), float(rounding[row, column]))
 
 
 def wide_reach(narrow: Range) -> float:
@@ -81,4 +90,6 @@ def table_error(narrow: Range, seen: Statistics, function: Callable[[Tensor], Te
     values, segment = torch.cat(seen.probes), wide_reach(narrow) / 256
     left = (values / segment).floor() * segment
     drawn = torch.lerp(function(left), function(left + segment), (values - left) / segment)
-    return _CLIPPING_PENALTY * float((drawn - function(values)).nan_to_num(0, 0, 0).square() @ torch.cat(after.probe_weights))
+    return _CLIPPING_PENALTY * float(
+        (drawn - function(values)).nan_to_num(0, 0, 0).square() @ torch.cat(after.probe_weights)
+    )

@@ -18,6 +18,8 @@ class Support:
     """Whether products of two activations, and argmax, take wide operands."""
     integer_ends: bool = False
     """Whether the file's inputs and outputs are integers even though the target has floats."""
+    error_worth_doubling: float = 0.04
+    """Removing this much relative squared error from the outputs is worth doubling the model's run time."""
     macs_per_element: float = 24
     """An elementwise step takes as long as this many multiply-adds."""
     macs_per_weight_byte: float = 0

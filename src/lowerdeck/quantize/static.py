@@ -14,10 +14,9 @@ from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.rewrite import substitute
-from lowerdeck.ir.size import upper
 from lowerdeck.quantize import equalize
 from lowerdeck.quantize.prepare import prepare
-from lowerdeck.quantize.ranges import HEADROOM, Range, best_range, full_range, table_error, wide_error
+from lowerdeck.quantize.ranges import HEADROOM, Range, best_range, full_range, rare_value_risk, table_error, wide_error
 from lowerdeck.quantize.result import Findings, Quantized, Support
 from lowerdeck.quantize.rounding import round_in_order
 from lowerdeck.quantize.samples import Calibration
@@ -71,7 +70,9 @@ def quantize_statically(
 
     def equalized(old: Node, node: Node) -> Node:
         is_wide = bool(old.inputs) and sites.owner.get(old.inputs[0]) in plan.reasons
-        original[node := equalize.rescaled(old, node, plan.scales, 16 if is_wide and not support.has_float else 8)] = old
+        original[node := equalize.rescaled(old, node, plan.scales, 16 if is_wide and not support.has_float else 8)] = (
+            old
+        )
         return node
 
     graph = substitute(graph, equalized)
@@ -111,10 +112,10 @@ def _choose_range(widths: Widths, site: Node, found: dict[Node, Statistics]) -> 
     # Clipped outputs would tie; a table's rows and a sum's terms may be rare without being unimportant.
     if None in readers or isinstance(site, ops.Cast | ops.Take) or any(isinstance(r, ops.ArgMax) for r in readers):
         return full_range(found[site])
-    reader, positions = graph.sole_user(site), max(site.numel // max(upper((1, *site.shape)[-1]), 1), 1)
+    reader, risk = graph.sole_user(site), rare_value_risk(site)
     if isinstance(reader, ops.Chain | ops.Clamp | ops.Unary) and reader in found:
-        return best_range(found[site], reader.eval, found[reader], positions)
-    return best_range(found[site], None, found[site], positions)
+        return best_range(found[site], reader.eval, found[reader], risk)
+    return best_range(found[site], None, found[site], risk)
 
 
 def _plan(
@@ -139,7 +140,11 @@ def _plan(
     plan = Plan(dict(preset))
     for group in groups:
         best = equalize.best_equalization(graph, group, found, ranges, sample_count)
-        if best and not any(forced.get(node) for node in group.nodes) and _is_worth(widths, group, best, ranges, found, all_wide):
+        if (
+            best
+            and not any(forced.get(node) for node in group.nodes)
+            and _is_worth(widths, group, best, ranges, found, all_wide)
+        ):
             plan.scales |= dict.fromkeys(group.nodes, best.scales)
             ranges |= best.ranges
     plan.reasons = widths.choose(errors(), forced, all_wide)

@@ -12,8 +12,6 @@ from lowerdeck.options import PRECISIONS, unknown
 from lowerdeck.quantize.result import Support
 from lowerdeck.quantize.sites import Sites, is_entry
 
-# Removing this much relative squared error from the outputs is worth doubling the model's run time.
-ERROR_WORTH_DOUBLING = 0.04
 # Callers expect int8 at a file's ends, so those are widened only to avoid an error this large.
 _ERROR_AT_ENDS = 0.01
 _DEPTHWISE_SLOWDOWN = 6
@@ -72,7 +70,7 @@ class Widths:
 
     def as_error(self, extra_cost: float) -> float:
         """The error that is as bad as this much more run time."""
-        return ERROR_WORTH_DOUBLING * extra_cost / self.total_cost
+        return self.support.error_worth_doubling * extra_cost / self.total_cost
 
     def fetch_cost(self, node: Node, bits: int) -> float:
         """The time to read a layer's weights, which an NPU keeps compressed to about their entropy."""
@@ -104,8 +102,9 @@ class Widths:
             slowed = (node for node in self.neighbours(site) if not isinstance(node, ops.Linear))
             return _FLOAT_SLOWDOWN * sum(map(self.cost, slowed)) + self.support.macs_per_element * site.numel
         moved = sum(node.numel for node in self.sites.members[site] if not isinstance(node, ops.Reshape))
-        # Beside a narrow operand, a wide one takes a step of its own.
-        moved *= 0.3 + 2 * any(isinstance(r, ops.Binary) and r.a.numel == r.b.numel for r in self.readers[site])
+        # Beside a narrow operand or result, a wide one takes a step of its own.
+        meets = any(isinstance(r, ops.Binary) and r.a.numel == r.b.numel for r in self.readers[site])
+        moved *= 0.3 + 2.5 * (meets or any(isinstance(node, ops.Chain) for node in self.neighbours(site)))
         slowed = (reader for reader in self.readers[site] if reader and not isinstance(reader, ops.Chain))
         return sum(map(self.cost, slowed)) + self.support.macs_per_element * moved
 

@@ -9,7 +9,7 @@ from lowerdeck.targets.tosa.profile import Profile
 LONGEST_AXIS = 65536
 _ONLY_ON_U85 = frozenset(
     "EQUAL GREATER GREATER_EQUAL SELECT BITWISE_AND BITWISE_OR BITWISE_XOR BITWISE_NOT LOGICAL_AND LOGICAL_OR"
-    " LOGICAL_XOR LOGICAL_NOT LOGICAL_RIGHT_SHIFT INTDIV GATHER REDUCE_ALL REDUCE_ANY REVERSE RESIZE ARGMAX".split()
+    " LOGICAL_XOR LOGICAL_NOT LOGICAL_RIGHT_SHIFT INTDIV GATHER REDUCE_ALL REDUCE_ANY REVERSE RESIZE".split()
 )
 
 
@@ -31,10 +31,10 @@ class NpuEmitter(Emitter):
         """U65 has the same operators."""
         op, x, attributes = value.op, value.operands()[0], value.attributes
         require(op not in _ONLY_ON_U85, f"{self.family} has no {op}")
-        require(
-            "BOOL" not in (x.dtype, value.dtype) or op == "RESHAPE" or op == "CAST" != value.dtype != "BOOL",
-            f"{self.family} has no booleans",
-        )
+        require("BOOL" not in (x.dtype, value.dtype), f"{self.family} has no booleans")
+        if op == "ARGMAX":
+            fits = attributes["axis"] == len(x.shape) - 1 and x.shape[-1] <= 127 and x.dtype == "INT8"
+            require(fits, f"{self.family} finds a maximum only among up to 127 int8 channels")
         require(
             (op, x.dtype) not in (("MATMUL", "INT16"), ("REDUCE_MAX", "INT32")),
             f"{self.family} has no {op} for {x.dtype.lower()}",

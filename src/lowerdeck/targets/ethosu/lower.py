@@ -6,12 +6,15 @@ import torch
 
 from lowerdeck import ops
 from lowerdeck.errors import require
+from lowerdeck.ir.graph import post_order
 from lowerdeck.ir.node import Node, TensorType, op
+from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.size import static
 from lowerdeck.targets.ethosu.limits import NpuEmitter
 from lowerdeck.targets.lowering import Lowerings, Value
 from lowerdeck.targets.tosa.emitter import grid, zero_point
 from lowerdeck.targets.tosa.integer import integer, product_of
+from lowerdeck.targets.tosa.layers import matmul
 from lowerdeck.targets.tosa.lower import argmax
 
 npu = Lowerings("the NPU", integer)
@@ -72,7 +75,11 @@ def maximum_by_halves(_: NpuEmitter, node: ops.Reduce) -> Node | None:
 @npu.on(ops.Binary)
 def multiply_by_constant(t: NpuEmitter, node: ops.Binary) -> Value | None:
     """A RESCALE by channel runs as a convolution, which U85 does more slowly than a product; U55 does not."""
-    return product_of(t, node) if t.is_u85 and node.kind == "mul" and node.b.numel > 1 and node.b.quant else None
+    return (
+        product_of(t, node)
+        if node.kind == "mul" and node.b.numel > 1 and (b := node.b.quant) and (t.is_u85 or b.bits == 16)
+        else None
+    )
 
 
 @npu.on(ops.Transpose)
@@ -110,15 +117,33 @@ def swap_axes_in_turn(t: NpuEmitter, node: ops.Transpose) -> Value | None:
     return t.reshape(x, node.shape)
 
 
+@npu.on(ops.MatMul)
+def product_with_transposed_rows(t: NpuEmitter, node: ops.MatMul) -> Value | None:
+    """Vela transposes the second operand back. It cancels only a transpose that directly precedes."""
+    b = node.b
+    moved = b.x if isinstance(b, ops.Reshape) and b.x.shape[-2:] == b.shape[-2:] else b
+    if not (isinstance(moved, ops.Transpose) and moved.perm[-2] == moved.rank - 1):
+        return None
+    product = matmul(t, node)
+    operator = next(value for value in post_order([product], Value.operands) if value.op == "MATMUL")
+    left, right = operator.operands()
+    if right.dtype != t[b].dtype or math.prod(static(right.shape)) != b.numel:
+        return None
+    rows = t.transpose(t[moved.x], *moved.perm[:-2], moved.perm[-1], moved.perm[-2])
+    operator.inputs = left, t.transpose(t.reshape(rows, [static(right.shape)[axis] for axis in (0, 2, 1)]), 0, 2, 1)
+    return product
+
+
 @npu.on(ops.Where)
-def select_by_arithmetic(t: NpuEmitter, node: ops.Where) -> Value | None:
+def select_by_arithmetic(t: NpuEmitter, node: ops.Where) -> Value | Node | None:
+    """U55 has no booleans, so the CPU turns the condition into zeros and ones."""
     if t.is_u85:
         return None
-    chosen, (a, b) = (
-        t.cast(t[node.condition], "INT32"),
-        (t.cast(t.on_grid_of(x, node), "INT32") for x in (node.a, node.b)),
-    )
-    return t.cast(t.op("ADD", b, t.op("MUL", t.op("SUB", a, b), chosen)), f"INT{grid(node).bits}")
+    if not node.condition.quant:
+        return node.replace(condition=ops.Cast(node.condition, torch.float32, quant=Quant(1.0)))
+    a, b = (t.rescale(t.on_grid_of(x, node), 1.0, "INT32", zero_point(node)) for x in (node.a, node.b))
+    chosen = t.op("ADD", b, t.op("MUL", t.op("SUB", a, b), t.in_units(node.condition, 1.0)), bound=a.bound)
+    return t.to_grid(chosen, grid(node).scale, node)
 
 
 @npu.on(ops.Cast)

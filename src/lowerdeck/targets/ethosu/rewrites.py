@@ -72,6 +72,18 @@ def heads_as_batch(_: Builder, node: ops.Attention) -> Node | None:
     return ops.reshape(node.map_inputs(lambda x: ops.reshape(x, x.shape[-3:])), node.shape)
 
 
+@_u55.on(ops.Conv)
+def stride_by_slicing(_: Builder, node: ops.Conv) -> Node | None:
+    """For the grouped and dilated convolutions whose stride cannot go into the channels."""
+    if max(node.stride) <= _LARGEST_STRIDE:
+        return None
+    stride = tuple(max(step for step in range(1, _LARGEST_STRIDE + 1) if s % step == 0) for s in node.stride)
+    x: Node = node.replace(stride=stride)
+    for axis in (1, 2):
+        x = ops.Slice(x, axis, 0, node.shape[axis], node.stride[axis - 1] // stride[axis - 1])
+    return x
+
+
 @_u55.on(ops.Resize)
 def resize_by_weights(_: Builder, node: ops.Resize) -> Node:
     return node.expand()

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from lowerdeck import ops
-from lowerdeck.errors import InputError, RuntimeFailure, UnsupportedError, require, require_extra
+from lowerdeck.errors import Decline, InputError, RuntimeFailure, UnsupportedError, require, require_extra
 from lowerdeck.files import write_atomically
 from lowerdeck.formats import ethosu, tosa_writer
 from lowerdeck.ir.graph import Graph
@@ -31,6 +31,7 @@ from lowerdeck.targets.tosa import build
 from lowerdeck.targets.tosa.profile import Profile
 from lowerdeck.targets.tosa.target import require_static_shapes
 
+_ERROR_WORTH_DOUBLING = 0.07
 _NO_NPU_RAN = (
     "No NPU ran. Cycles, time and memory are Vela's estimates, and numbers are checked by running "
     "the graphs given to Vela on Arm's TOSA reference model."
@@ -61,6 +62,7 @@ class EthosUTarget(PteTarget):
         self.support = Support(
             has_float=False,
             wide_matmul=self.emitter.is_u85,
+            error_worth_doubling=_ERROR_WORTH_DOUBLING,
             macs_per_element=self.settings.macs_per_element,
             macs_per_weight_byte=self.settings.macs_per_weight_byte,
             rules=rewrites_for(self.emitter),
@@ -83,9 +85,17 @@ class EthosUTarget(PteTarget):
     def _lower(self, node: Node) -> Value | Node:
         tensors = [n for n in (node, *node.inputs) if not isinstance(n, ops.Const | ops.Weights)]
         require(all(n.quant or not n.is_float for n in tensors), "the NPU has no floats")
-        if type(node) is ops.ArgMax and self.emitter.is_u85:
-            return ops.Cast(NarrowArgMax(node.x, node.axis, node.sizes), torch.int64)
-        lowered = build.lower(self.emitter, node, npu)
+        if type(node) is ops.ArgMax:
+            narrow = NarrowArgMax(node.x, node.axis, node.sizes)
+            self._lower(narrow)  # or else the CPU takes the original
+            return ops.Cast(narrow, torch.int64)
+        try:
+            lowered = build.lower(self.emitter, node, npu)
+        except Decline:
+            # These expand to the same grid, so they need not leave the NPU.
+            if node.quant and (node.keeps_values or isinstance(node, ops.ConvTranspose)) and (other := node.expand()):
+                return other
+            raise
         for tensor in tensors if isinstance(lowered, Value) else ():
             passable = tensor.quant or tensor.dtype in (torch.int32, torch.bool)
             require(passable, f"the runtime passes the NPU no {dtype_name(tensor.dtype)} tensors")
@@ -155,8 +165,8 @@ class EthosUTarget(PteTarget):
     def _check_budget(self, call: NpuCall) -> None:
         budget, needed = self.settings.sram_budget, call.compiled.kibibytes("sram_memory_used")
         if budget and needed > budget:
-            node = call.node_of(call.compiled.peak_tensor)
-            peak = f", at {node.source}" if node and node.source else ""
+            nodes = map(call.node_of, call.compiled.tensors_by_sram)
+            peak = next((f", at {node.source}" for node in nodes if node and node.source), "")
             raise UnsupportedError(
                 f"the model needs {needed:,} bytes of SRAM at its peak{peak}; the budget is {budget:,}. "
                 "Try optimize='size', a smaller input, or a memory mode that keeps activations in DRAM."

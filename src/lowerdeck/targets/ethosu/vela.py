@@ -82,8 +82,8 @@ class Compiled:
     fast_scratch_bytes: int
     summary: dict[str, str]
     cycles_by_tensor: Counter[str]
-    peak_tensor: str
-    """Where the most SRAM is in use."""
+    tensors_by_sram: list[str]
+    """Starting where the most is in use."""
 
     def kibibytes(self, column: str) -> int:
         return round(float(self.summary.get(column) or 0) * 1024)
@@ -115,5 +115,5 @@ def run(graph: memoryview, settings: Settings) -> Compiled:
     cycles: Counter[str] = Counter()
     for row in layers:
         cycles[row["Name"]] += round(float(row["Op Cycles"]))
-    peak = max(layers, key=lambda row: float(row["Staging Usage"]), default={"Name": ""})["Name"]
+    peak = [row["Name"] for row in sorted(layers, key=lambda row: -float(row["Staging Usage"]))]
     return Compiled(payload, len(inputs), scratch, fast_scratch, summary, cycles, peak)

@@ -59,7 +59,9 @@ def binary(t: Emitter, node: ops.Binary) -> Value | None:
         return _divide(t, node)
     if node.kind in ("min", "max") and node.quant:
         a, b = (t.rescale(t.on_grid_of(operand, node), 1.0, "INT32", zero_point(node)) for operand in node.inputs)
-        return t.to_grid(t.op("MINIMUM" if node.kind == "min" else "MAXIMUM", a, b, bound=a.bound), node.quant.scale, node)
+        return t.to_grid(
+            t.op("MINIMUM" if node.kind == "min" else "MAXIMUM", a, b, bound=a.bound), node.quant.scale, node
+        )
     if node.kind not in ("add", "sub", *COMPARISONS):
         return None
     a, b, unit = _in_one_unit(t, node.a, node.b)
@@ -79,8 +81,11 @@ def _multiply(t: Emitter, node: ops.Binary) -> Value:
 
 def product_of(t: Emitter, node: ops.Binary) -> Value:
     a, b = node.a, node.b
-    left, right = t.in_units(a, grid(a).scale), t.in_units(b, grid(b).scale)
-    return t.to_grid(t.op("MUL", left, right, bound=left.bound * right.bound), grid(a).scale * grid(b).scale, node)
+    both_wide = grid(a).bits == grid(b).bits == 16
+    left, right = (t[x] if both_wide else t.in_units(x, grid(x).scale) for x in (a, b))
+    return t.to_grid(
+        t.op("MUL", left, right, dtype="INT32", bound=left.bound * right.bound), grid(a).scale * grid(b).scale, node
+    )
 
 
 def table16(t: Emitter, x: Value, entries: Tensor) -> Value:
@@ -111,7 +116,9 @@ def lookup(t: Emitter, x: Node, function: Callable[[Tensor], Tensor], node: Node
     unit = max(result.reach * result.scale, float(values.diff().abs().max()) * 1.001) / 32767
     unit = result.scale if result.bits == 16 and unit <= result.scale * 1.0001 else unit
     entries = (values / unit).round().clamp(-32767, 32767).long()
-    return t.to_grid(table16(t, t.on_grid_of(x, x.replace(quant=wide)), entries), unit / _TABLE_GAIN, node)
+    # Narrowed to 16 bits first, since an NPU's table does exactly that by itself.
+    found = t.rescale(table16(t, t.on_grid_of(x, x.replace(quant=wide)), entries), 1 / _TABLE_GAIN, "INT16")
+    return found if unit == result.scale else t.to_grid(found, unit, node)
 
 
 @integer.on(ops.Chain, ops.Unary, ops.Elu)
@@ -166,7 +173,9 @@ def _divide(t: Emitter, node: ops.Binary) -> Value:
     if least * 256 >= grid(node.b).reach // 2:
         # The divisor spans little, so one 16-bit factor for each of its elements serves.
         mantissa, steps = _inverse_root(t, b, 1)
-        factor = t.op("ARITHMETIC_RIGHT_SHIFT", t.op("LOGICAL_LEFT_SHIFT", mantissa, 8), t.op("SUB", 30, steps), round=True)
+        factor = t.op(
+            "ARITHMETIC_RIGHT_SHIFT", t.op("LOGICAL_LEFT_SHIFT", mantissa, 8), t.op("SUB", 30, steps), round=True
+        )
         factor.bound = 2**30 // least
         factor = t.rescale(t.rescale(factor, least / 2**15, "INT16"), 1.0, "INT32")
         return t.to_grid(t.op("MUL", a, factor, bound=a.bound * factor.bound), unit / least / 32767, node)
@@ -183,11 +192,12 @@ def normalize(t: Emitter, node: ops.Normalize) -> Value:
     require(width <= 16384, "its rows are too long for 32-bit sums")
     deviations, unit = _as_int16(t, node.x)
     if node.centered:
-        x = t.rescale(deviations, 1.0, "INT32")
-        mean = t.rescale(t.rescale(t.reduce("REDUCE_SUM", x, last), 1 / width, "INT16"), 1.0, "INT32")
+        mean = t.rescale(t.reduce("REDUCE_SUM", t.rescale(deviations, 1.0, "INT32"), last), 1 / width, "INT16")
+        x, mean = (t.rescale(value, 1.0, "INT32") for value in (deviations, mean))
         deviations, unit = t.rescale(t.op("SUB", x, mean, bound=2**16), 0.5, "INT16"), unit * 2
+    deviations = t.rescale(deviations, 1.0, "INT32")
     shift = max((width - 1).bit_length(), 2)
-    squares = t.rescale(t.op("MUL", deviations, deviations, dtype="INT32", bound=2**30), 2.0**-shift, "INT32")
+    squares = t.rescale(t.op("MUL", deviations, deviations, bound=2**30), 2.0**-shift, "INT32")
     floor = round(node.epsilon / unit**2 * width / 2**shift)
     require(floor < 2**30, "its epsilon dwarfs its input")
     mantissa, steps = _inverse_root(t, t.op("ADD", t.reduce("REDUCE_SUM", squares, last), max(floor, 1)), 2)
@@ -198,5 +208,5 @@ def normalize(t: Emitter, node: ops.Normalize) -> Value:
     scaled = t.rescale(mantissa, 2.0**output_shift / per_gain, "INT32")
     factor = t.op("ARITHMETIC_RIGHT_SHIFT", scaled, t.op("SUB", 15, steps), round=True)
     bound = min(int(2.0**output_shift / grid(node).scale * math.sqrt(1.6 * width)), INT32_MAX)
-    product = t.op("MUL", t.rescale(deviations, 1.0, "INT32"), factor, bound=bound)
+    product = t.op("MUL", deviations, factor, bound=bound)
     return t.rescale(product, 2.0**-output_shift, dtype_of(node), 0, zero_point(node))
