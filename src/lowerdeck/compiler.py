@@ -4,6 +4,8 @@ import contextlib
 import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from lowerdeck.errors import InputError
+from lowerdeck import ops
+from lowerdeck.divergence import first_divergence
+from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.files import write_atomically
-from lowerdeck.formats.signature import Signature
+from lowerdeck.formats import tosa
+from lowerdeck.formats.signature import Preprocessing, Signature
 from lowerdeck.frontend import capture
 from lowerdeck.frontend.program import import_program, mutated_buffers
 from lowerdeck.ir.graph import Graph
-from lowerdeck.options import Method, NpuOptions, Options, parse_mode, parse_target
+from lowerdeck.options import Method, NpuOptions, Options, Samples, TargetName, parse_mode, parse_target
 from lowerdeck.program import Program
 from lowerdeck.quantize.quantizer import STATIC_MODES, Calibration, quantize_graph
 from lowerdeck.quantize.result import Findings
@@ -29,7 +34,7 @@ from lowerdeck.targets.ethosu.target import EthosUTarget
 from lowerdeck.targets.tosa.target import TosaTarget
 from lowerdeck.targets.xnnpack.target import XnnpackTarget
 from lowerdeck.transforms.pipeline import optimize
-from lowerdeck.verify import Subject
+from lowerdeck.verify import Mismatch, Subject
 from lowerdeck.verify import verify as verify_program
 
 _TARGETS: dict[str, type[Target]] = {"xnnpack": XnnpackTarget, "tosa": TosaTarget, "ethos-u": EthosUTarget}
@@ -40,7 +45,7 @@ def compile(
     example_inputs: tuple[Any, ...] | None = None,
     target: str = "xnnpack",
     quantize: str | None = None,
-    calibration: Iterable[Any] | None = None,
+    calibration: Samples | None = None,
     dynamic_shapes: Any = None,
     fallback: bool = True,
     verify: bool = True,
@@ -52,6 +57,7 @@ def compile(
     quantized_io: bool = False,
     nhwc_inputs: bool = False,
     npu: NpuOptions | None = None,
+    preprocessing: Preprocessing | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Program:
     """Compiles a model for a target. docs/api.md describes each argument."""
@@ -72,14 +78,23 @@ def compile(
         for method, request in requests.items():
             progress("Optimizing")
             imported = import_program(exported[method], state_names)
+            if name.family != "xnnpack":
+                tosa.require_room(_least_weight_bytes(imported.graph, mode))
             graph, signature = with_layouts(
                 imported.graph, imported.signature, backend.keeps_memory_format, nhwc_inputs
             )
+            signature = replace(signature, preprocessing=preprocessing or Preprocessing())
             _dump(options, method, "imported", graph)
             graph = backend.prepare(optimize(graph, mode in STATIC_MODES))
             _dump(options, method, "optimized", graph)
             example = _example(signature, exported[method], request)
-            samples = Calibration(request.calibration, signature, example, progress)
+            given = request.calibration
+            samples = Calibration(
+                given if isinstance(given, Iterable) or not callable(given) else given(signature),
+                signature,
+                example,
+                progress,
+            )
             quantized = quantize_graph(graph, mode, backend.support, samples, precision or {})
             if quantized:
                 _dump(options, method, "quantized", quantized.graph)
@@ -97,9 +112,26 @@ def compile(
         program = Program(emitted.data, name.name, emitted.signatures, report, emitted.open_session, bool(state_names))
         if verify:
             progress(f"Verifying on {backend.runtime}")
-            report.outputs = verify_program(program, subjects)
+            try:
+                report.outputs = verify_program(program, subjects)
+            except Mismatch as mismatch:
+                progress("Finding the first layer that diverges")
+                finding = first_divergence(mismatch, partial(_probe, name, options))
+                raise VerificationError(f"{mismatch}\n{finding}") from None
             report.verified_on = backend.runtime
         return program
+
+
+def _probe(name: TargetName, options: Options, unit: Unit) -> Program:
+    emitted = _TARGETS[name.family](name, replace(options, fallback=True, dump_dir=None)).emit({"forward": unit})
+    return Program(emitted.data, name.name, emitted.signatures, None, emitted.open_session)
+
+
+def _least_weight_bytes(graph: Graph, mode: str | None) -> int:
+    """Known before the slow stages. A view counts for no more than the storage that it shows."""
+    constants = [node.value for node in graph.nodes if isinstance(node, ops.Const) and node.is_float]
+    elements = {x.data_ptr(): min(x.numel(), x.untyped_storage().nbytes() // x.itemsize) for x in constants}
+    return sum(elements.values()) * {None: 4, "fp16": 2}.get(mode, 1)
 
 
 @contextlib.contextmanager
@@ -125,7 +157,7 @@ def _requests(
     inputs: Any,
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
-    calibration: Iterable[Any] | None,
+    calibration: Samples | None,
     methods: Mapping[str, Method | tuple[Any, ...]] | None,
 ) -> dict[str, Method]:
     if isinstance(model, ExportedProgram):

@@ -1,6 +1,7 @@
 """Every way in which lowerdeck refuses."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -52,9 +53,30 @@ def require(condition: object, reason: str) -> None:
         raise Decline(reason)
 
 
+@contextlib.contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """For another library's work on the user's model or file, which can fail in any way."""
+    try:
+        yield
+    except LowerdeckError:
+        raise
+    except Exception as error:
+        raise InputError(f"{failure}: {type(error).__name__}: {str(error).strip()[:1500]}") from error
+
+
+@contextlib.contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Says which file or sample an InputError is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error
+
+
+def install_hint(extra: str) -> str:
+    return f'In a checkout of lowerdeck, run: pip install ".[{extra}]"'
+
+
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
-        raise LowerdeckError(
-            f"{purpose} needs the '{extra}' extra ({module} is not installed). "
-            f'In a checkout of lowerdeck, run: pip install ".[{extra}]"'
-        )
+        raise LowerdeckError(f"{purpose} needs the '{extra}' extra ({module} is not installed). {install_hint(extra)}")

@@ -11,6 +11,9 @@ def write_atomically(path: str | os.PathLike[str], data: bytes | memoryview) -> 
     destination = Path(path).resolve()
     partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
     try:
+        if Path(path).exists() and not Path(path).is_file():  # a device or a pipe must not be replaced
+            Path(path).write_bytes(data)
+            return
         try:
             with partial.open("xb") as file:
                 file.write(data)

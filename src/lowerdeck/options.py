@@ -2,8 +2,9 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,9 @@ ACCELERATORS = tuple(
 )
 TOSA_TARGETS = ("TOSA-1.0+FP", "TOSA-1.0+INT", "TOSA-1.0+INT+int16", "TOSA-0.80+MI", "TOSA-0.80+BI")
 TARGETS = ("xnnpack", *TOSA_TARGETS, *ACCELERATORS)
+
+Samples = Iterable[Any] | Callable[[Any], Iterable[Any]]
+"""Calibration samples, or a function that makes them from the method's `Signature`."""
 
 _TOSA_FEATURES = {
     "tosa-1.0": {
@@ -36,7 +40,7 @@ class Method:
     inputs: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     dynamic_shapes: Any = None
-    calibration: Iterable[Any] | None = None
+    calibration: Samples | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,16 @@ class TargetName:
         return ".tosa" if self.family == "tosa" else ".pte"
 
     @property
+    def extra(self) -> str:
+        return "xnnpack" if self.family == "xnnpack" else "arm"
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether the vendor's packages that verify this target are here."""
+        packages = {"xnnpack": ["executorch"], "tosa": ["tosa_tools"], "ethos-u": ["tosa_tools", "ethosu"]}
+        return all(map(find_spec, packages[self.family]))
+
+    @property
     def integer_only(self) -> bool:
         return self.family != "xnnpack" and "FP" not in self.features
 
@@ -88,6 +102,11 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     close = difflib.get_close_matches(str(given).lower(), by_lower_case, n=1, cutoff=0.5)
     hint = f"Did you mean '{by_lower_case[close[0]]}'? " if close else ""
     return InputError(f"unknown {what} '{given}'. {hint}Choose from: {', '.join(by_lower_case.values())}")
+
+
+def check_suffix(path: str | os.PathLike[str], suffix: str) -> None:
+    if Path(path).suffix.lower() in {".pte", ".tosa"} - {suffix}:
+        raise InputError(f"this program is a {suffix} file, and cannot be saved as {path}")
 
 
 def parse_target(text: str) -> TargetName:

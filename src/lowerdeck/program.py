@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowerdeck.errors import InputError
+from lowerdeck.errors import InputError, explained
 from lowerdeck.files import write_atomically
 from lowerdeck.formats import ethosu, identify
 from lowerdeck.formats.pte import PteFile
 from lowerdeck.formats.signature import Signature, TensorSpec
-from lowerdeck.options import unknown
+from lowerdeck.options import check_suffix, unknown
 from lowerdeck.report.data import Report
 from lowerdeck.report.header import c_header
+from lowerdeck.runtime.jobs import warm_durations
 from lowerdeck.runtime.sessions import PteSession, Session, SessionLost, TosaSession
-from lowerdeck.runtime.tensors import flatten_arguments, from_stored, to_stored
+from lowerdeck.runtime.tensors import flatten_arguments, from_stored, synthetic_inputs, to_stored
 
 
 class Program:
@@ -42,16 +43,16 @@ class Program:
         self._session: Session | None = None
 
     @property
-    def _main(self) -> str:
+    def main_method(self) -> str:
         return "forward" if "forward" in self.methods else next(iter(self.methods), "forward")
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return self.methods[self._main].inputs
+        return self.methods[self.main_method].inputs
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return self.methods[self._main].outputs
+        return self.methods[self.main_method].outputs
 
     @property
     def report(self) -> Report:
@@ -65,22 +66,23 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file, or with the suffix .h a C header that holds it. An old file is replaced whole."""
-        suffix = Path(path).suffix.lower()
-        if suffix in (".pte", ".tosa") and suffix != self.suffix:
-            raise InputError(f"this program is a {self.suffix} file, and cannot be saved as {path}")
-        if suffix == ".h":
-            write_atomically(path, c_header(Path(path).stem, self.data, self.methods[self._main], self._report))
+        check_suffix(path, self.suffix)
+        if Path(path).suffix.lower() == ".h":
+            write_atomically(path, c_header(Path(path).stem, self.data, self.methods[self.main_method], self._report))
         else:
             write_atomically(path, self.data)
 
     def run(self, /, *args: Any, **kwargs: Any) -> list[Tensor]:
         """Takes what the model takes, and returns its outputs as a flat list."""
-        return self.run_method(self._main, *args, **kwargs)
+        return self.run_method(self.main_method, *args, **kwargs)
 
-    def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> list[Tensor]:
+    def signature(self, method: str) -> Signature:
         if method not in self.methods:
             raise unknown("method", method, self.methods)
-        signature = self.methods[method]
+        return self.methods[method]
+
+    def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> list[Tensor]:
+        signature = self.signature(method)
         inputs = flatten_arguments(signature, args, kwargs)
         stored = [to_stored(spec, tensor) for spec, tensor in zip(signature.inputs, inputs)]
         try:
@@ -94,6 +96,17 @@ class Program:
         for (spec, tensor), result in zip(written, results[len(signature.outputs) :]):
             tensor.copy_(from_stored(spec, result))
         return [from_stored(spec, result) for spec, result in zip(signature.outputs, results)]
+
+    def time(self, method: str | None = None, threads: int = 1, seconds: float = 2.0) -> list[float]:
+        """The seconds that each warm run takes on made-up inputs. The program's own state does not change."""
+        method = method or self.main_method
+        signature = self.signature(method)
+        with explained("cannot make inputs of the sizes that the file states"):
+            inputs = [*map(to_stored, signature.inputs, synthetic_inputs(signature))]
+        if self._open_session == self._open_on_vendor_runtime and self.suffix == ".pte":
+            return PteSession(self.data, self.methods, threads).time(method, inputs, seconds)
+        session = self._open_session()
+        return warm_durations(lambda: session.run(method, inputs), seconds)
 
     def reset(self) -> None:
         """Returns all state to its initial value."""
@@ -117,10 +130,7 @@ def _needs_an_npu() -> Session:
 def load(path: str | os.PathLike[str]) -> Program:
     """Reads a .pte or .tosa file."""
     data = memoryview(bytes(identify.map_file(path)))  # a copy: the file may be overwritten later
-    try:
-        contents = identify.read_contents(data)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+    contents = identify.read_file(path, data)
     for signature in contents.signatures.values():
         for spec in (*signature.inputs, *signature.outputs):
             if not isinstance(getattr(torch, spec.dtype, None), torch.dtype):

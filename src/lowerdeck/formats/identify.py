@@ -2,9 +2,10 @@
 
 import mmap
 import os
+import stat
 from dataclasses import dataclass
 
-from lowerdeck.errors import InputError
+from lowerdeck.errors import InputError, naming
 from lowerdeck.formats import pte, tosa
 from lowerdeck.formats.reader import DamagedFile
 from lowerdeck.formats.schema import Table
@@ -23,12 +24,19 @@ class Contents:
 def map_file(path: str | os.PathLike[str]) -> memoryview:
     """The file's bytes, read only as they are touched."""
     try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for its writer
+            raise InputError(f"{path} is not a file")
         with open(path, "rb") as file:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise InputError(f"{path} is empty") from error
+
+
+def read_file(path: str | os.PathLike[str], data: memoryview) -> Contents:
+    with naming(path):
+        return read_contents(data)
 
 
 def read_contents(data: memoryview) -> Contents:
@@ -43,6 +51,10 @@ def read_contents(data: memoryview) -> Contents:
         signatures = {"forward": _tosa_signature(file.graph)}
     else:
         raise InputError("the file is neither an ExecuTorch program (.pte) nor a TOSA graph (.tosa)")
+    if not signatures or (metadata and not metadata.methods):
+        raise DamagedFile("it has no method")
+    if any(size < 0 for s in signatures.values() for spec in (*s.inputs, *s.outputs) for size in spec.shape):
+        raise DamagedFile("an input or output has a negative size")
     if metadata is None:
         return Contents(file, None, signatures)
     for name, recorded in metadata.methods.items():

@@ -50,7 +50,7 @@ class _Reader:
         return int(at + self.number("I", at))
 
     def table(self, name: str, at: int) -> Table:
-        self.spend(1)
+        self.spend(4)
         vtable = at - self.number("i", at)
         slots = (self.number("H", vtable) - 4) // 2
         offsets = struct.unpack_from(f"<{min(max(slots, 0), 32)}H", self.data, vtable + 4)

@@ -1,7 +1,8 @@
 """What a file takes and returns, and how that record travels inside the file."""
 
 import json
-from dataclasses import asdict, dataclass, field
+import math
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from lowerdeck.errors import InputError
@@ -44,6 +45,24 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Preprocessing:
+    """How images or text become the model's inputs. The file records it for `run` and `inspect`, and does not do it."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    """Applied to pixels from 0 to 1."""
+    crop_fraction: float = 1.0
+    interpolation: str = "bilinear"
+    keep_aspect: bool = True
+    tokenizer: str | None = None
+
+    def overridden(
+        self, mean: tuple[float, ...] | None, std: tuple[float, ...] | None, tokenizer: str | None
+    ) -> "Preprocessing":
+        return replace(self, mean=mean or self.mean, std=std or self.std, tokenizer=tokenizer or self.tokenizer)
+
+
+@dataclass(frozen=True)
 class Signature:
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
@@ -51,6 +70,7 @@ class Signature:
     """The model's keyword arguments, in the order in which their tensors follow the positional ones."""
     constants: list[tuple[int, Any]] = field(default_factory=list)
     """(position among the flattened arguments, value) of each non-tensor that was compiled in."""
+    preprocessing: Preprocessing = Preprocessing()
 
 
 @dataclass(frozen=True)
@@ -72,13 +92,22 @@ class Metadata:
             raise DamagedFile("its record of inputs and outputs is unreadable") from error
 
 
-def _signature(inputs: Any, outputs: Any, keywords: Any, constants: Any) -> Signature:
+def _signature(inputs: Any, outputs: Any, keywords: Any, constants: Any, preprocessing: Any) -> Signature:
     return Signature(
         [_tensor_spec(**spec) for spec in inputs],
         [_tensor_spec(**spec) for spec in outputs],
         [str(keyword) for keyword in keywords],
         [(int(position), value) for position, value in constants],
+        _preprocessing(**preprocessing),
     )
+
+
+def _preprocessing(mean: Any, std: Any, **rest: Any) -> Preprocessing:
+    settings = Preprocessing(tuple(map(float, mean)), tuple(map(float, std)), **rest)
+    names = settings.interpolation, settings.tokenizer or ""
+    if not (0.1 <= settings.crop_fraction <= 10 and all(isinstance(name, str) for name in names)):
+        raise ValueError(settings)
+    return settings
 
 
 def _tensor_spec(shape: Any, dynamic: Any, **rest: Any) -> TensorSpec:
@@ -88,8 +117,10 @@ def _tensor_spec(shape: Any, dynamic: Any, **rest: Any) -> TensorSpec:
         and spec.dtype in ITEM_BYTES
         and spec.torch_dtype in ITEM_BYTES
         and (spec.layout == "contiguous" or (spec.layout in ("channels_last", "nhwc") and len(shape) == 4))
-        and (spec.scale is None or (spec.scale > 0 and isinstance(spec.zero_point, int)))
-        and all(0 <= axis.axis < len(shape) and axis.factor > 0 for axis in spec.dynamic)
+        and (spec.scale is None or (0 < spec.scale < math.inf and isinstance(spec.zero_point, int)))
+        and isinstance(spec.mutated, bool)
+        and all(isinstance(n, int) for d in spec.dynamic for n in (d.axis, d.minimum, d.factor, d.offset))
+        and all(0 <= d.axis < len(shape) and d.factor > 0 and d.minimum <= spec.shape[d.axis] for d in spec.dynamic)
     )
     if not sound:
         raise ValueError(spec)

@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import Any
 
-from lowerdeck.errors import InputError
+from lowerdeck.errors import InputError, UnsupportedError
 from lowerdeck.formats import reader
 from lowerdeck.formats.schema import Schema, Table
 from lowerdeck.formats.signature import Metadata
@@ -50,6 +50,14 @@ class TosaFile:
     graph: TosaGraph
     """The main block. In a 1.0 file, parameters that are operands stay operands."""
     metadata: Metadata | None
+
+
+def require_room(size: int) -> None:
+    if size > MOST_BYTES:
+        raise UnsupportedError(
+            f"the model needs at least {size:,} bytes, and a TOSA graph ends at 2 GB. "
+            "Quantize it further, split it, or use the xnnpack target."
+        )
 
 
 def decode(data: memoryview) -> TosaFile:

@@ -109,8 +109,9 @@ ATTRIBUTE_TABLES_0_80 = {
     **dict.fromkeys(("CONV2D", "CONV3D", "DEPTHWISE_CONV2D"), "Conv"),
     **{
         op: op.title().replace("_", "")
-        for op in "PAD RESHAPE SLICE TILE RESIZE CLAMP RESCALE MUL ARITHMETIC_RIGHT_SHIFT TRANSPOSE TABLE NEGATE".split()
+        for op in "PAD RESHAPE SLICE TILE RESIZE CLAMP RESCALE MUL ARITHMETIC_RIGHT_SHIFT TRANSPOSE TABLE".split()
     },
+    "NEGATE": "Negate",
     "TRANSPOSE_CONV2D": "TransposeConv",
     "MATMUL": "MatMul",
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lowerdeck.errors import InputError, UnsupportedError
+from lowerdeck.errors import InputError
 from lowerdeck.formats import tosa, writer
 from lowerdeck.formats.reader import DamagedFile
 from lowerdeck.formats.schema import Table
@@ -28,8 +28,7 @@ def pack(values: Any, dtype: str) -> bytes:
 def encode(graph: TosaGraph, version: str, metadata: Metadata | None = None) -> memoryview:
     weights = sum(len(tensor.data) for tensor in graph.tensors.values() if tensor.data is not None)
     capacity = weights + 1024 * len(graph.operators) + (1 << 20)
-    if capacity > tosa.MOST_BYTES:
-        raise UnsupportedError(f"the weights take {weights:,} bytes, and a TOSA file ends at 2 GB")
+    tosa.require_room(capacity)
     block = _Block1(graph).table() if version == "1.0" else _block_0_80(graph)
     major, minor = map(int, version.split("."))
     root = {

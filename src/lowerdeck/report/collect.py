@@ -22,6 +22,22 @@ def _precision(node: Node) -> str:
     return dtype_name(node.stored_dtype)
 
 
+def _live_bytes(lifetimes: Mapping[Node, tuple[int, int]], steps: int) -> list[int]:
+    changes = [0] * (steps + 2)
+    for node, (first, last) in lifetimes.items():
+        changes[max(first, 0)] += memory.size_in_bytes(node)
+        changes[max(last, 0) + 1] -= memory.size_in_bytes(node)
+    return list(accumulate(changes))
+
+
+def _lifetimes(placement: Placement) -> dict[Node, tuple[int, int]]:
+    """From the node that computes each tensor to the last that reads it. Weights do not count."""
+    first = dict.fromkeys(placement.graph.inputs, 0) | {n: at for at, n in enumerate(placement.lowered) if n.inputs}
+    last = {read: at for at, node in enumerate(placement.lowered) for read in placement.reads[node]}
+    last |= dict.fromkeys(placement.graph.results, len(placement.lowered))
+    return {node: (at, last.get(node, at)) for node, at in first.items()}
+
+
 def _add_layers(
     layers: list[Layer], method: str, placement: Placement, device: str, findings: Findings, cycles: Mapping[Node, int]
 ) -> None:
@@ -29,7 +45,8 @@ def _add_layers(
     positions: dict[Any, int] = {}
     position_of: dict[Node, int] = {}
     shares = dict(findings.error_shares)
-    for node, lowered in placement.lowered.items():
+    live = _live_bytes(_lifetimes(placement), len(placement.lowered))
+    for (node, lowered), live_bytes in zip(placement.lowered.items(), live):
         source, on_cpu = node.source or Source(node.label), isinstance(lowered, KernelCall)
         position = position_of[node] = positions.setdefault((id(source), on_cpu), len(layers))
         if position == len(layers):
@@ -37,12 +54,11 @@ def _add_layers(
             layers.append(Layer(method, source.module, source.operator, place, _precision(node), [], []))
         layer = layers[position]
         layer.shape = [upper(size) for size in node.shape]
+        layer.live_bytes = max(layer.live_bytes, live_bytes)
         feeding = (position_of[n] for n in placement.reads[node] if position_of.get(n, position) != position)
         layer.reads = list(dict.fromkeys([*layer.reads, *feeding]))
-        if (
-            isinstance(node, ops.Weighted)
-            or (layer.precision_reason is None
-            and not isinstance(node, ops.Requantize | ops.Movement))
+        if isinstance(node, ops.Weighted) or (
+            layer.precision_reason is None and not isinstance(node, ops.Requantize | ops.Movement)
         ):
             layer.precision = _precision(node)
             layer.precision_reason = None if layer.precision == "int8" else findings.reasons.get(id(source))
@@ -54,12 +70,9 @@ def _add_layers(
 
 
 def _timeline(name: str, method: Method) -> list[MemoryStep]:
-    changes = [0] * (len(method.steps) + 2)
-    for node, (first, last) in memory.lifetimes(method).items():
-        changes[max(first, 0)] += memory.size_in_bytes(node)
-        changes[max(last, 0) + 1] -= memory.size_in_bytes(node)
+    live = _live_bytes(memory.lifetimes(method), len(method.steps))
     names = (step.backend if isinstance(step, DelegateCall) else step.name for step in method.steps)
-    return [MemoryStep(name, step, live) for step, live in zip(names, accumulate(changes))]
+    return [MemoryStep(name, step, size) for step, size in zip(names, live)]
 
 
 def collect(target: Target, mode: str | None, emitted: Emitted, findings: Mapping[str, Findings]) -> Report:

@@ -1,8 +1,11 @@
 """The facts of one compile."""
 
 import math
+import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from lowerdeck.files import write_atomically
 
 
 @dataclass
@@ -24,6 +27,8 @@ class Layer:
     error_share: float | None = None
     """Its estimated part, from 0 to 1, of the quantization error at the outputs."""
     cycles: int | None = None
+    live_bytes: int = 0
+    """The tensors that are needed while it runs, before the back end's own fusion and tiling."""
 
 
 @dataclass
@@ -88,6 +93,12 @@ class Report:
             return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in items}
 
         return asdict(self, dict_factory=finite)
+
+    def save_html(self, path: str | os.PathLike[str], title: str = "Model") -> None:
+        """Writes one self-contained page."""
+        from lowerdeck.report.page import html_page
+
+        write_atomically(path, html_page(self, title).encode(errors="replace"))
 
     def __str__(self) -> str:
         from lowerdeck.report.text import summary

@@ -54,7 +54,7 @@ def summary(report: Report) -> str:
         slowest = sorted(npu.cycles_by_module.items(), key=lambda item: -item[1])[:5]
         sections[f"Vela's estimates ({npu.system_config}, {npu.memory_mode})"] = [
             f"  {npu.cycles:,} cycles, {npu.milliseconds:.2f} ms",
-            f"  SRAM {byte_count(npu.sram_bytes)}, DRAM {byte_count(npu.dram_bytes)}, flash {byte_count(npu.flash_bytes)}",
+            "  SRAM {}, DRAM {}, flash {}".format(*map(byte_count, (npu.sram_bytes, npu.dram_bytes, npu.flash_bytes))),
             *(f"  {cycles:>12,} cycles in {module or 'the model itself'}" for module, cycles in slowest),
         ]
     sections[f"Against PyTorch, on {report.verified_on}"] = [

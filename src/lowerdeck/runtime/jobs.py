@@ -1,20 +1,20 @@
 """What the worker process does. Only here is a vendor's native code loaded."""
 
+import gc
 import itertools
+import math
 import os
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-# The public `portable_lib` wraps this module, and takes three more seconds to import ExecuTorch's compiler.
-EXECUTORCH = "executorch.extension.pybindings._C"
-REFERENCE_MODEL = "tosa_tools.tosa_reference_model"
-VELA = "ethosu.vela.vela"
+from lowerdeck.runtime.tools import EXECUTORCH, REFERENCE_MODEL, VELA
 
 
 class Array(NamedTuple):
@@ -56,6 +56,9 @@ def load_pte(path: str, threads: int | None) -> int:
 def to_tensor(array: Array) -> Any:
     import torch
 
+    if not array.data.size:  # the binding aborts unless strides are plain products, zeros included
+        strides = [math.prod(array.data.shape[axis + 1 :]) for axis in range(array.data.ndim)]
+        return torch.empty_strided(array.data.shape, strides, dtype=getattr(torch, array.dtype))
     # Rebuilt in fresh memory, since NumPy's strides for axes of size 1 are arbitrary.
     tensor = torch.from_numpy(array.data.reshape(-1).copy()).view(getattr(torch, array.dtype)).reshape(array.data.shape)
     return tensor.contiguous(memory_format=torch.channels_last) if array.channels_last else tensor
@@ -79,12 +82,16 @@ def run_pte(handle: int, method: str, arrays: list[Array], mutated: list[int]) -
 def time_pte(handle: int, method: str, arrays: list[Array], seconds: float) -> list[float]:
     """The duration of each warm run."""
     runner, inputs = _loaded[handle][method], [to_tensor(array) for array in arrays]
+    return warm_durations(runner.execute, seconds, lambda: runner.set_inputs(inputs))
+
+
+def warm_durations(run: Callable[[], object], seconds: float, prepare: Callable[[], object] = tuple) -> list[float]:
     durations: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(durations) < 8 or time.perf_counter() < deadline:
-        runner.set_inputs(inputs)
+        prepare()
         start = time.perf_counter()
-        runner.execute()
+        run()
         durations.append(time.perf_counter() - start)
     return durations[max(3, len(durations) // 10) :]
 
@@ -111,6 +118,7 @@ def run_vela(arguments: list[str]) -> None:
 
 
 def _serve() -> None:
+    gc.set_threshold(200_000)  # imports make millions of objects, and no garbage
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # vendors print to standard output
     while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]

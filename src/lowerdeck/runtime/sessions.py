@@ -48,7 +48,10 @@ class PteSession:
     def __init__(self, data: memoryview, signatures: dict[str, Signature], threads: int | None = None) -> None:
         require_extra("executorch", "xnnpack", "Running a .pte")
         # The thread count is the whole process's, so a session that sets it gets its own.
-        self._loaded = _Loaded(EXECUTORCH, Worker() if threads else shared_worker(), "load_pte", data, threads)
+        worker = Worker() if threads else shared_worker()
+        if threads:
+            weakref.finalize(self, worker.close)
+        self._loaded = _Loaded(EXECUTORCH, worker, "load_pte", data, threads)
         self._signatures = signatures
 
     def _arrays(self, method: str, inputs: Sequence[Tensor]) -> list[Any]:

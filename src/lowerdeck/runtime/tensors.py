@@ -18,9 +18,18 @@ def torch_shape(spec: TensorSpec) -> tuple[int, ...]:
     return tuple(spec.shape[axis] for axis in (0, 3, 1, 2)) if spec.layout == "nhwc" else spec.shape
 
 
-def describe_shape(spec: TensorSpec) -> str:
+def size_ranges(spec: TensorSpec) -> list[range]:
+    """The sizes that each axis may have, in PyTorch's order."""
     lowest = {axis.axis: axis.minimum for axis in spec.dynamic}
-    sizes = (f"{lowest[axis]}..{size}" if axis in lowest else str(size) for axis, size in enumerate(torch_shape(spec)))
+    return [range(lowest.get(axis, size), size + 1) for axis, size in enumerate(torch_shape(spec))]
+
+
+def as_numpy(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
+
+
+def describe_shape(spec: TensorSpec) -> str:
+    sizes = (f"{sizes[0]}..{sizes[-1]}" if len(sizes) > 1 else str(sizes.stop - 1) for sizes in size_ranges(spec))
     return f"[{', '.join(sizes)}]"
 
 

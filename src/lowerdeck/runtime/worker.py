@@ -23,6 +23,7 @@ class Worker:
         self._lock = threading.Lock()
         self._owner = os.getpid()
         self._unanswered = 0
+        self._preloaded: set[str] = set()
         self.released: list[int] = []
         """Programs to unload before the next job."""
         # With no PATH, Arm's reference model cannot start a debugger when it meets an error.
@@ -50,7 +51,8 @@ class Worker:
     def preload(self, module: str) -> None:
         """Starts an import that takes seconds, without waiting for it."""
         with self._lock:
-            if not self._unanswered:
+            if module not in self._preloaded:
+                self._preloaded.add(module)
                 self._send("preload", module)
 
     def call(self, vendor: str, job: str, *arguments: Any) -> Any:
