@@ -61,7 +61,7 @@ def lowerdeck() -> None:
               help="A .pte, a .tosa, or a C header (.h).  [default: named after the model]")  # fmt: skip
 @click.option("-q", "--quantize", metavar="MODE", help=f"{', '.join(MODES)}. Integer-only targets imply int8.")
 @click.option("-c", "--calibration", type=_PATH, multiple=True,
-              help="Real inputs, for int8 and int16x8: a folder, images, text, .npy, .npz or .safetensors.")  # fmt: skip
+              help="Real inputs for int8, int16x8: a folder, images, text, .npy, .npz or .safetensors.")  # fmt: skip
 @click.option("--max-samples", type=click.IntRange(1), metavar="N", help="Calibrate on at most N samples.")
 @click.option("-i", "--input", "shapes", type=Parsed(arguments.input_shape), multiple=True, metavar="SHAPE[:DTYPE]",
               help="One for each input: 1x3x224x224, 1,128:int64, or with a dynamic axis 1x1..128:int64.")  # fmt: skip
