@@ -30,7 +30,7 @@ def read_image(path: Path, spec: TensorSpec, settings: Preprocessing) -> np.ndar
         image = _fitted(image.convert(_MODES[channels]), width, height, settings)
     pixels = np.asarray(image).reshape(height, width, channels)
     if "float" in (spec.torch_dtype or spec.dtype):
-        pixels = (pixels / np.float32(255) - np.float32(settings.mean)) / np.float32(settings.std)
+        pixels = (pixels / np.float32(255) - np.array(settings.mean, "float32")) / np.array(settings.std, "float32")
     return pixels.transpose(2, 0, 1) if channels_first else pixels
 
 

@@ -84,7 +84,7 @@ def _save(path: Path, outputs: dict[str, list["ndarray"]]) -> None:
     """Samples are joined along the first axis; those of unequal shapes are numbered instead."""
     import numpy as np
 
-    joined = {}
+    joined: dict[str, ndarray] = {}
     for name, parts in outputs.items():
         if len({part.shape[1:] for part in parts}) > 1:
             joined |= {f"{name}.{index}": part for index, part in enumerate(parts)}

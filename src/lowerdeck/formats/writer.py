@@ -67,7 +67,8 @@ class _Writer:
     def table(self, name: str, values: Table) -> int:
         schema, builder = self.schema, self.builder
         fields = schema.tables[name] if values else {}
-        scalars, offsets = [], []
+        scalars: list[tuple[int, str, Any]] = []
+        offsets: list[tuple[int, int]] = []
         for key, value in values.items():
             field = fields[key]
             if value is None:
@@ -84,7 +85,7 @@ class _Writer:
                 offsets.append((field.slot, self.table(table, value[1])))
             else:
                 offsets.append((field.slot, self.referenced(field.type, value)))
-        builder.StartObject(max((entry[0] for entry in (*scalars, *offsets)), default=-1) + 1)
+        builder.StartObject(max([-1, *(entry[0] for entry in scalars), *(slot for slot, _ in offsets)]) + 1)
         for slot, offset in offsets:
             builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
         for slot, code, number in scalars:

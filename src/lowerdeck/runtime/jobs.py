@@ -121,7 +121,7 @@ def _serve() -> None:
     gc.set_threshold(200_000)  # imports make millions of objects, and no garbage
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # vendors print to standard output
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         job, arguments, released = pickle.load(sys.stdin.buffer)
         for handle in released:
             _loaded.pop(handle, None)
