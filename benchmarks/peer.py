@@ -54,9 +54,9 @@ def tosa(model, inputs, target):
 
 def ethos_u(model, inputs, target, samples):
     """(cycles, SRAM bytes) as Vela estimates them, with ExecuTorch's default system and memory mode."""
+    from ethosu.vela import vela
     from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
     from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
-    from ethosu.vela import vela
 
     summaries, run_vela = [], vela.main
 

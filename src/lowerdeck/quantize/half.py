@@ -1,11 +1,9 @@
 """Half precision, for the operators and the ranges that it can hold."""
 
 import torch
-from torch import Tensor
 
 from lowerdeck import ops
 from lowerdeck.ir.graph import Graph
-from lowerdeck.ir.interpret import interpret
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.rewrite import rewrite
 from lowerdeck.quantize.result import Findings, Quantized

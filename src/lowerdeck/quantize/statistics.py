@@ -130,7 +130,7 @@ def measure_sensitivity(graph: Graph, found: dict[Node, Statistics], samples: Se
                 if x.requires_grad
             ]
             if pairs:
-                torch.autograd.backward(*zip(*pairs))
+                torch.autograd.backward([x for x, _ in pairs], [direction for _, direction in pairs])
         values.clear()
 
 

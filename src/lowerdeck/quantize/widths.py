@@ -101,7 +101,7 @@ class Widths:
             # Linear layers stay fast beside floats, by quantizing each row at run time.
             slowed = (node for node in self.neighbours(site) if not isinstance(node, ops.Linear))
             return _FLOAT_SLOWDOWN * sum(map(self.cost, slowed)) + self.support.macs_per_element * site.numel
-        moved = sum(node.numel for node in self.sites.members[site] if not isinstance(node, ops.Reshape))
+        moved: float = sum(node.numel for node in self.sites.members[site] if not isinstance(node, ops.Reshape))
         # Beside a narrow operand or result, a wide one takes a step of its own.
         meets = any(isinstance(r, ops.Binary) and r.a.numel == r.b.numel for r in self.readers[site])
         moved *= 0.3 + 2.5 * (meets or any(isinstance(node, ops.Chain) for node in self.neighbours(site)))

@@ -11,6 +11,8 @@ from lowerdeck.ops import UNBOUNDED, Binary, Const, Linear, Reshape, Slice, Tran
 from lowerdeck.transforms.layout import settle
 from lowerdeck.transforms.simplify import simplify
 
+_MOST_PROJECTIONS = 8
+
 _fuse = Rules(simplify, settle, on_grids=False)
 _attach_grids = Rules(simplify)
 
@@ -106,12 +108,14 @@ def split_layer(builder: Builder, node: Slice) -> Node | None:
     layer = whole.x if isinstance(whole, Reshape) and builder.used_once(whole.x) else whole
     if not (isinstance(layer, Linear) and isinstance(layer.weight, Const) and builder.used_once(layer.weight)):
         return None
+    if product(whole.shape[node.axis :]) != layer.shape[-1] or len(builder.users(whole)) > _MOST_PROJECTIONS:
+        return None
     cuts = [
         user for user in builder.users(whole) if isinstance(user, Slice) and user.axis == node.axis and user.step == 1
     ]
     if not cuts or len(cuts) < len(builder.users(whole)) or not is_static(cut.start + cut.length for cut in cuts):
         return None
-    if sum(cut.length for cut in cuts) > whole.shape[node.axis] or product(whole.shape[node.axis :]) != layer.shape[-1]:
+    if sum(cut.length for cut in cuts) > whole.shape[node.axis]:
         return None
     inner = product(whole.shape[node.axis + 1 :])
     weight, bias = (

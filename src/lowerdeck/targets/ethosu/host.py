@@ -72,7 +72,7 @@ class HostSession:
                 stretch = self._stretches[step]
                 written = [node for node in stretch.inputs if node in whole.mutated_inputs]
                 results = self._cpu.run(step, [values[node] for node in stretch.inputs])
-                values |= dict(zip([*stretch.outputs, *written], results))  # type: ignore[arg-type]
+                values |= dict(zip([n for n in (*stretch.outputs, *written) if isinstance(n, Node)], results))
             else:
                 call, session = step
                 values |= dict(zip(call.outputs, session.run(method, [values[node] for node in call.inputs])))

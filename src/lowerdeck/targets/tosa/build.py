@@ -15,7 +15,7 @@ from lowerdeck.targets.tosa.lower import plain
 
 def lower(t: Emitter, node: Node, quantized: Lowerings = integer, unquantized: Lowerings = plain) -> Value | Node:
     require(all(n.numel for n in (node, *node.inputs)), "TOSA has no empty tensors")
-    return (quantized if touches_grid(node) else unquantized).lower(node, t)  # type: ignore[no-any-return]
+    return (quantized if touches_grid(node) else unquantized).lower(node, t)
 
 
 def _is_plain_widening(value: Value) -> bool:

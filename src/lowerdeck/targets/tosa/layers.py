@@ -78,8 +78,8 @@ def weighted(
     return clamped(t, t.to_grid(total, units.tolist(), node), node.bounds, node)
 
 
-def _as_stored(weight: Tensor) -> Tensor:
-    return weight
+def _as_stored(w: Tensor) -> Tensor:
+    return w
 
 
 @common.on(ops.Linear)
@@ -154,14 +154,16 @@ def max_pool(t: Emitter, node: ops.MaxPool) -> Value:
 def avg_pool(t: Emitter, node: ops.AvgPool) -> Value:
     x, pad = fitted(t, node)
     zero = zero_point(node.x)
-    geometry = {"kernel": node.kernel, "stride": node.stride, "pad": pad}
+    geometry: dict[str, Any] = {"kernel": node.kernel, "stride": node.stride, "pad": pad}
     means = t.op("AVG_POOL2D", x, shape=node.shape, bound=x.bound, input_zp=zero, output_zp=zero, **geometry)
     return means if node.quant == node.x.quant else t.to_grid(means, grid(node.x).scale, node, zero)
 
 
 @common.on(ops.Resize)
 def resize(t: Emitter, node: ops.Resize) -> Value:
-    scale, offset, border = [], [], []
+    scale: list[int] = []
+    offset: list[int] = []
+    border: list[int] = []
     for before, after in zip(static(node.x.shape[1:3]), static(node.size)):
         require(max(before, after) < 16384, "TOSA resizes images below 16384 pixels")
         # Output pixel i reads the input at (i * denominator + start) / numerator.
@@ -173,7 +175,7 @@ def resize(t: Emitter, node: ops.Resize) -> Value:
         fits = numerator <= min(2048, 256 * denominator) and denominator < 16 * numerator
         require(fits and -16 * numerator <= end < numerator and start < 16 * numerator, "its ratio is beyond TOSA's")
         scale, offset, border = [*scale, numerator, denominator], [*offset, start], [*border, end]
-    geometry = {"scale": tuple(scale), "offset": tuple(offset), "border": tuple(border), "mode": "BILINEAR"}
+    geometry: dict[str, Any] = {"scale": tuple(scale), "offset": tuple(offset), "border": tuple(border), "mode": "BILINEAR"}
     if not node.quant:
         return t.op("RESIZE", t[node.x], shape=node.shape, **geometry)
     gain, x = scale[0] * scale[2], t[node.x]

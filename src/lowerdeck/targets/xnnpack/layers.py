@@ -20,6 +20,8 @@ int8 = Lowerings("XNNPACK's int8")
 
 _TRANSPOSE_B = 0x01
 _KEEP_DIMS = 0x40
+_MOST_CACHED_SCORES = 200_000
+_FEWEST_QUERIES = 96  # each block packs all keys and values again
 _LONGEST_DOT_MEAN = 8192
 
 
@@ -243,3 +245,26 @@ def argmax(node: ops.ArgMax) -> Value:
 @floating.on(ops.Softmax)
 def softmax(node: ops.Softmax) -> Value:
     return emit("Softmax", node, node.x)
+
+
+@floating.on(ops.Attention)
+def attention_in_blocks(node: ops.Attention) -> Node | None:
+    """Splits by head, then by query, until each block's scores stay in the cache between its three steps."""
+    if not all(is_static(operand.shape) for operand in node.inputs):
+        return None
+    *rows, _ = static(node.shape)
+    keys = static(node.key_.shape)[-2]
+    blocks = -(-math.prod(rows) * keys // _MOST_CACHED_SCORES)
+    axis = next((axis for axis, size in enumerate(rows) if size > 1), None)
+    if blocks < 3 or axis is None or (axis == node.rank - 2 and rows[axis] < 2 * _FEWEST_QUERIES):
+        return None
+    length = max(-(-rows[axis] // blocks), _FEWEST_QUERIES if axis == node.rank - 2 else 1)
+    parts = []
+    for start in range(0, rows[axis], length):
+        cut = {
+            name: ops.Slice(x, axis, start, min(length, rows[axis] - start))
+            for name in (node.operand_fields if axis < node.rank - 2 else ("query", "mask"))
+            if (x := getattr(node, name)) and x.shape[axis] != 1
+        }
+        parts.append(node.replace(**cut))
+    return ops.Concat(tuple(parts), axis)

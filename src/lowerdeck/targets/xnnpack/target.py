@@ -1,6 +1,7 @@
 """A .pte for the stock ExecuTorch runtime, with XNNPACK as its delegate."""
 
 from lowerdeck.errors import require_extra
+from lowerdeck.options import Options, TargetName
 from lowerdeck.pte.method import DelegateCall
 from lowerdeck.quantize.result import Support
 from lowerdeck.runtime import jobs, sessions
@@ -14,8 +15,11 @@ from lowerdeck.targets.xnnpack import blob, lower
 class XnnpackTarget(PteTarget):
     device = "xnnpack"
     runtime = sessions.EXECUTORCH
-    support = Support(has_float=True)
     most_nodes = blob.MOST_NODES
+
+    def __init__(self, name: TargetName, options: Options) -> None:
+        super().__init__(name, options)
+        self.support = Support(has_float=True, integer_ends=options.quantized_io)
 
     def prepare_tools(self, verify: bool) -> None:
         if verify:
