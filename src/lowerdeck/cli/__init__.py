@@ -19,6 +19,7 @@ def main() -> None:
         os._exit(status)
 
     gc.set_threshold(200_000)  # importing torch makes millions of objects, and no garbage
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # on a busy machine, spinning threads starve each other
     from lowerdeck.cli.commands import lowerdeck
 
     try:
