@@ -42,7 +42,13 @@ def main():
             (pictures := Path(folder, str(count))).mkdir()
             for index, image in zip(range(count), itertools.cycle(images)):
                 (pictures / f"{index}.jpg").symlink_to(image)
-            report(f"The same in int8, {count} images", *ours, f"timm:{MODEL}", "--quantize=int8", f"--calibration={pictures}")
+            report(
+                f"The same in int8, {count} images",
+                *ours,
+                f"timm:{MODEL}",
+                "--quantize=int8",
+                f"--calibration={pictures}",
+            )
         report("DistilGPT2, `lowerdeck compile`", *ours, "hf:distilbert/distilgpt2")
         report("`lowerdeck inspect` on that file", "-m", "lowerdeck", "inspect", "ours.pte", rounds=5)
         report("`lowerdeck --help`", "-m", "lowerdeck", "--help", rounds=5)

@@ -17,7 +17,9 @@ def heavy(layers):
 
 def cost(target, model, inputs):
     exported = torch.export.export(model, inputs)
-    runs = [measure.cost_of(lambda: len(lowerdeck.compile(exported, target=target, verify=False).data)) for _ in range(2)]
+    runs = [
+        measure.cost_of(lambda: len(lowerdeck.compile(exported, target=target, verify=False).data)) for _ in range(2)
+    ]
     return runs[0][0], min(run[1] for run in runs), max(run[2] for run in runs)
 
 
@@ -34,7 +36,10 @@ def main():
     for label, build, size, target in cases:
         small, large = (cost(target, *build(count)) for count in (size, 10 * size))
         growth = [f"{a:.3g} → {b:.4g} ({b / a:.1f}x)" for a, b in zip(small[1:], large[1:])]
-        print(f"| {label} | {target} | {small[0] / 2**20:.4g} → {large[0] / 2**20:.4g} | {' | '.join(growth)} |", flush=True)
+        print(
+            f"| {label} | {target} | {small[0] / 2**20:.4g} → {large[0] / 2**20:.4g} | {' | '.join(growth)} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from lowerdeck.formats import tosa_writer
 from lowerdeck.ir.graph import post_order
+from lowerdeck.lowering.placement import CONSTANT, Assembly, Value
 from lowerdeck.runtime.sessions import TosaSession
-from lowerdeck.targets.lowering import CONSTANT, Assembly, Value
 from lowerdeck.targets.tosa.build import tosa_graph
 from lowerdeck.targets.tosa.emitter import Emitter
 from lowerdeck.targets.tosa.fixed_point import FixedPoint

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from lowerdeck import ops
+from lowerdeck.collect import collect
 from lowerdeck.divergence import first_divergence
 from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.files import write_atomically
@@ -26,13 +27,12 @@ from lowerdeck.options import Method, NpuOptions, Options, Samples, TargetName, 
 from lowerdeck.program import Program
 from lowerdeck.quantize.quantizer import STATIC_MODES, Calibration, quantize_graph
 from lowerdeck.quantize.result import Findings
-from lowerdeck.report.collect import collect
 from lowerdeck.runtime.tensors import flatten_arguments, synthetic_inputs
 from lowerdeck.targets.base import Target, Unit
-from lowerdeck.targets.boundary import with_layouts
 from lowerdeck.targets.ethosu.target import EthosUTarget
 from lowerdeck.targets.tosa.target import TosaTarget
 from lowerdeck.targets.xnnpack.target import XnnpackTarget
+from lowerdeck.transforms.boundary import with_layouts
 from lowerdeck.transforms.pipeline import optimize
 from lowerdeck.verify import Mismatch, Subject
 from lowerdeck.verify import verify as verify_program

@@ -13,14 +13,14 @@ from torch import Tensor, fx
 from lowerdeck import ops
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.formats.signature import TensorSpec
-from lowerdeck.frontend.translate import _source as source_of
+from lowerdeck.frontend.translate import source_of as source_of
 from lowerdeck.ir.graph import Graph, post_order
 from lowerdeck.ir.interpret import interpret
 from lowerdeck.ir.node import Node, Source, dtype_name
 from lowerdeck.ir.size import upper
 from lowerdeck.program import Program
 from lowerdeck.targets.base import Unit
-from lowerdeck.targets.boundary import in_graph_order
+from lowerdeck.transforms.boundary import in_graph_order
 from lowerdeck.verify import Mismatch, Subject, distance, magnitude
 
 Build = Callable[[Unit], Program]

@@ -19,7 +19,7 @@ from lowerdeck.quantize.collapse import check_for_collapse
 from lowerdeck.quantize.result import Quantized
 from lowerdeck.report.data import OutputError
 from lowerdeck.runtime.tensors import torch_shape
-from lowerdeck.targets.boundary import in_graph_order, in_torch_order
+from lowerdeck.transforms.boundary import in_graph_order, in_torch_order
 
 _FLOAT_TOLERANCE = 1e-4  # an SQNR of 80 dB
 _SAMPLES_ON_RUNTIME = 2

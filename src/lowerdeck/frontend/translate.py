@@ -62,7 +62,7 @@ class Translator:
     def _call(self, node: fx.Node, values: dict[fx.Node, Any], caller: Source | None) -> Any:
         if any(values[operand] is _Lost for operand in node.all_input_nodes):
             return _Lost
-        source = caller or _source(node)
+        source = caller or source_of(node)
         args: Any = fx.map_arg(node.args, values.__getitem__)
         kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
         try:
@@ -180,7 +180,7 @@ def _template(argument: Any) -> Any:
     return ... if isinstance(argument, Node) else str(argument) if isinstance(argument, dict) else argument
 
 
-def _source(node: fx.Node) -> Source:
+def source_of(node: fx.Node) -> Source:
     modules = node.meta.get("nn_module_stack")
     module = next(reversed(modules.values()))[0] if modules else ""
     name = str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", "")

@@ -12,7 +12,7 @@ from lowerdeck import ops
 from lowerdeck.errors import require
 from lowerdeck.formats.pte import SCALAR_TYPES
 from lowerdeck.ir.node import Node, dtype_name
-from lowerdeck.targets.lowering import KernelCall, Lowerings
+from lowerdeck.lowering.placement import KernelCall, Lowerings
 
 kernels = Lowerings("ExecuTorch")
 

@@ -7,9 +7,9 @@ from typing import Any
 from lowerdeck import ops
 from lowerdeck.ir.data import TensorData
 from lowerdeck.ir.node import Node
+from lowerdeck.lowering.partition import Partition, partition
+from lowerdeck.lowering.placement import KernelCall, Placement
 from lowerdeck.pte.kernels import put_arguments
-from lowerdeck.targets.lowering import KernelCall, Placement
-from lowerdeck.targets.partition import Partition, partition
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from lowerdeck.errors import InputError
 from lowerdeck.formats.signature import Signature
 from lowerdeck.runtime.tensors import flatten_arguments, torch_shape
-from lowerdeck.targets.boundary import in_graph_order
+from lowerdeck.transforms.boundary import in_graph_order
 
 Sample = list[Tensor]
 

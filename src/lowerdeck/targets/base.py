@@ -9,15 +9,8 @@ from lowerdeck.errors import Problem
 from lowerdeck.formats.signature import Metadata, Signature
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
-from lowerdeck.options import Options, TargetName
-from lowerdeck.pte.kernels import kernels
-from lowerdeck.pte.method import DelegateCall, Method, build_method
-from lowerdeck.pte.write import write_pte
-from lowerdeck.quantize.result import Support
-from lowerdeck.report.data import NpuEstimate
-from lowerdeck.runtime.sessions import Session
-from lowerdeck.targets.boundary import with_quantized_io
-from lowerdeck.targets.lowering import (
+from lowerdeck.lowering.partition import Partition
+from lowerdeck.lowering.placement import (
     KernelCall,
     Placement,
     Route,
@@ -27,7 +20,14 @@ from lowerdeck.targets.lowering import (
     refusal,
     touches_grid,
 )
-from lowerdeck.targets.partition import Partition
+from lowerdeck.options import Options, TargetName
+from lowerdeck.pte.kernels import kernels
+from lowerdeck.pte.method import DelegateCall, Method, build_method
+from lowerdeck.pte.write import write_pte
+from lowerdeck.quantize.result import Support
+from lowerdeck.report.data import NpuEstimate
+from lowerdeck.runtime.sessions import Session
+from lowerdeck.transforms.boundary import with_quantized_io
 
 
 @dataclass(frozen=True)

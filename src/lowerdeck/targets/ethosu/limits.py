@@ -2,7 +2,7 @@
 
 from lowerdeck.errors import require
 from lowerdeck.ir.size import static
-from lowerdeck.targets.lowering import Value
+from lowerdeck.lowering.placement import Value
 from lowerdeck.targets.tosa.emitter import Emitter
 from lowerdeck.targets.tosa.profile import Profile
 

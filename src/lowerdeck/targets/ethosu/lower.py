@@ -10,8 +10,8 @@ from lowerdeck.ir.graph import post_order
 from lowerdeck.ir.node import Node, TensorType, op
 from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.size import static
+from lowerdeck.lowering.placement import Lowerings, Value
 from lowerdeck.targets.ethosu.limits import NpuEmitter
-from lowerdeck.targets.lowering import Lowerings, Value
 from lowerdeck.targets.tosa.emitter import grid, zero_point
 from lowerdeck.targets.tosa.integer import integer, product_of
 from lowerdeck.targets.tosa.layers import matmul

@@ -13,6 +13,8 @@ from lowerdeck.files import write_atomically
 from lowerdeck.formats import ethosu, tosa_writer
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node, dtype_name
+from lowerdeck.lowering.partition import Partition
+from lowerdeck.lowering.placement import Route, Value, problem_of, refusal
 from lowerdeck.options import Options, TargetName
 from lowerdeck.pte.method import DelegateCall
 from lowerdeck.quantize.result import Support
@@ -25,8 +27,6 @@ from lowerdeck.targets.ethosu.host import HostSession
 from lowerdeck.targets.ethosu.limits import NpuEmitter
 from lowerdeck.targets.ethosu.lower import NarrowArgMax, npu
 from lowerdeck.targets.ethosu.rewrites import rewrites_for
-from lowerdeck.targets.lowering import Route, Value, problem_of, refusal
-from lowerdeck.targets.partition import Partition
 from lowerdeck.targets.tosa import build
 from lowerdeck.targets.tosa.profile import Profile
 from lowerdeck.targets.tosa.target import require_static_shapes

@@ -7,7 +7,7 @@ from lowerdeck.errors import require
 from lowerdeck.formats.tosa import Operator, Tensor, TosaGraph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import static
-from lowerdeck.targets.lowering import CONSTANT, REFERENCE, Assembly, Lowerings, Value, assemble, touches_grid
+from lowerdeck.lowering.placement import CONSTANT, REFERENCE, Assembly, Lowerings, Value, assemble, touches_grid
 from lowerdeck.targets.tosa.emitter import Emitter
 from lowerdeck.targets.tosa.integer import integer
 from lowerdeck.targets.tosa.lower import plain

@@ -14,7 +14,7 @@ from lowerdeck.ir.data import TensorData
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.size import Shape, static
-from lowerdeck.targets.lowering import CONSTANT, REFERENCE, Value
+from lowerdeck.lowering.placement import CONSTANT, REFERENCE, Value
 from lowerdeck.targets.tosa.fixed_point import FixedPoint
 from lowerdeck.targets.tosa.profile import Profile
 

@@ -11,7 +11,7 @@ from lowerdeck.errors import require
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.size import product, static
-from lowerdeck.targets.lowering import Lowerings, Value
+from lowerdeck.lowering.placement import Lowerings, Value
 from lowerdeck.targets.tosa import layers  # noqa: F401  (registers its lowerings)
 from lowerdeck.targets.tosa.emitter import INT32_MAX, Emitter, dtype_of, grid, zero_point
 from lowerdeck.targets.tosa.lower import COMPARISONS, common

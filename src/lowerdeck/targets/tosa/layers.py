@@ -11,7 +11,7 @@ from lowerdeck import ops
 from lowerdeck.errors import require
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import static
-from lowerdeck.targets.lowering import Value
+from lowerdeck.lowering.placement import Value
 from lowerdeck.targets.tosa.emitter import INT32_MAX, Emitter, grid, zero_point
 from lowerdeck.targets.tosa.lower import clamped, common
 
@@ -175,7 +175,12 @@ def resize(t: Emitter, node: ops.Resize) -> Value:
         fits = numerator <= min(2048, 256 * denominator) and denominator < 16 * numerator
         require(fits and -16 * numerator <= end < numerator and start < 16 * numerator, "its ratio is beyond TOSA's")
         scale, offset, border = [*scale, numerator, denominator], [*offset, start], [*border, end]
-    geometry: dict[str, Any] = {"scale": tuple(scale), "offset": tuple(offset), "border": tuple(border), "mode": "BILINEAR"}
+    geometry: dict[str, Any] = {
+        "scale": tuple(scale),
+        "offset": tuple(offset),
+        "border": tuple(border),
+        "mode": "BILINEAR",
+    }
     if not node.quant:
         return t.op("RESIZE", t[node.x], shape=node.shape, **geometry)
     gain, x = scale[0] * scale[2], t[node.x]

@@ -8,7 +8,7 @@ from lowerdeck import ops
 from lowerdeck.errors import require
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import static
-from lowerdeck.targets.lowering import Lowerings, Value
+from lowerdeck.lowering.placement import Lowerings, Value
 from lowerdeck.targets.tosa.emitter import Emitter, dtype_of
 from lowerdeck.targets.tosa.profile import MOST_CONCATENATED
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lowerdeck.errors import require
 from lowerdeck.ir.size import static
-from lowerdeck.targets.lowering import MOST_AXES, Value
+from lowerdeck.lowering.placement import MOST_AXES, Value
 
 MOST_CONCATENATED = 64
 _LARGEST_WINDOW = 8192

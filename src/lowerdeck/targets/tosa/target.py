@@ -12,16 +12,16 @@ from lowerdeck.formats.tosa_schema import NUMPY_NAMES
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import is_static
+from lowerdeck.lowering.placement import MOST_AXES, Value, place, refusal
 from lowerdeck.options import Options, TargetName
 from lowerdeck.quantize.result import Support
 from lowerdeck.runtime import jobs, sessions
 from lowerdeck.runtime.worker import shared_worker
 from lowerdeck.targets.base import Emitted, Target, Unit
-from lowerdeck.targets.boundary import with_quantized_io
-from lowerdeck.targets.lowering import MOST_AXES, Value, place, refusal
 from lowerdeck.targets.tosa import build
 from lowerdeck.targets.tosa.emitter import Emitter, dtype_of
 from lowerdeck.targets.tosa.profile import Profile
+from lowerdeck.transforms.boundary import with_quantized_io
 
 
 def require_static_shapes(graph: Graph, target: str) -> None:

@@ -11,10 +11,10 @@ from lowerdeck.formats.schema import Table
 from lowerdeck.formats.xnnpack import NO_ID, SCHEMA
 from lowerdeck.ir.data import TensorData
 from lowerdeck.ir.size import upper
+from lowerdeck.lowering.partition import Partition
+from lowerdeck.lowering.placement import CONSTANT, REFERENCE, Value, assemble
 from lowerdeck.ops import UNBOUNDED
 from lowerdeck.pte.method import DelegateCall
-from lowerdeck.targets.lowering import CONSTANT, REFERENCE, Value, assemble
-from lowerdeck.targets.partition import Partition
 from lowerdeck.targets.xnnpack.values import reshaped
 
 # The runtime's load time grows with the square of a graph's size, and it takes 4,096 inputs and outputs.

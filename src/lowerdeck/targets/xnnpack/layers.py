@@ -11,8 +11,8 @@ from lowerdeck.errors import require
 from lowerdeck.ir.data import TensorData
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.size import is_static, product, static
+from lowerdeck.lowering.placement import Lowerings, Value
 from lowerdeck.ops.windows import Padding
-from lowerdeck.targets.lowering import Lowerings, Value
 from lowerdeck.targets.xnnpack.values import constant, datatype, emit, reshaped, transposed, value_of
 
 floating = Lowerings("XNNPACK")

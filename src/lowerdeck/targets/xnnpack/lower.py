@@ -9,7 +9,7 @@ from lowerdeck.errors import Decline, require
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.size import is_static, static
-from lowerdeck.targets.lowering import REFERENCE, F, Value, as_float_island, touches_grid
+from lowerdeck.lowering.placement import REFERENCE, F, Value, as_float_island, touches_grid
 from lowerdeck.targets.xnnpack.layers import floating, int8
 from lowerdeck.targets.xnnpack.values import (
     constant,

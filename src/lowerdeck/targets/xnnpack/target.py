@@ -1,14 +1,14 @@
 """A .pte for the stock ExecuTorch runtime, with XNNPACK as its delegate."""
 
 from lowerdeck.errors import require_extra
+from lowerdeck.lowering.partition import Partition
+from lowerdeck.lowering.placement import Route
 from lowerdeck.options import Options, TargetName
 from lowerdeck.pte.method import DelegateCall
 from lowerdeck.quantize.result import Support
 from lowerdeck.runtime import jobs, sessions
 from lowerdeck.runtime.worker import shared_worker
 from lowerdeck.targets.base import PteTarget
-from lowerdeck.targets.lowering import Route
-from lowerdeck.targets.partition import Partition
 from lowerdeck.targets.xnnpack import blob, lower
 
 

@@ -11,7 +11,7 @@ from lowerdeck.ir.data import TensorData
 from lowerdeck.ir.node import Node, dtype_name
 from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.size import Dim, Shape, Size
-from lowerdeck.targets.lowering import CONSTANT, MOST_AXES, REFERENCE, Value
+from lowerdeck.lowering.placement import CONSTANT, MOST_AXES, REFERENCE, Value
 
 _FLOATS = {torch.float32: "fp32", torch.float16: "fp16"}
 

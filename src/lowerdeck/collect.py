@@ -8,12 +8,12 @@ from typing import Any
 from lowerdeck import ops
 from lowerdeck.ir.node import Node, Source, dtype_name
 from lowerdeck.ir.size import upper
+from lowerdeck.lowering.placement import KernelCall, Placement
 from lowerdeck.pte import memory
 from lowerdeck.pte.method import DelegateCall, Method
 from lowerdeck.quantize.result import Findings
 from lowerdeck.report.data import Layer, MemoryStep, Report
 from lowerdeck.targets.base import Emitted, Target
-from lowerdeck.targets.lowering import KernelCall, Placement
 
 
 def _precision(node: Node) -> str:

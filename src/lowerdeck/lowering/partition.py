@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from lowerdeck.ir.node import Node
-from lowerdeck.targets.lowering import KernelCall, Placement, Value
+from lowerdeck.lowering.placement import KernelCall, Placement, Value
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""What lowering has in common on every target."""
