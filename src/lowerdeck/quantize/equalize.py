@@ -201,7 +201,7 @@ def rescaled(old: Node, node: Node, scales: dict[Node, Tensor], gate_bits: int) 
         return node
     if isinstance(node, ops.Chain):
         kind, reach = _GATES[node.label]
-        undoing = ops.Const(own.reshape(*[1] * (node.rank - 1), -1), quant=Quant.covering(0, 1))
+        undoing = ops.Const(own.reshape(*[1] * (node.rank - 1), -1), quant=Quant.covering(0, 1, gate_bits))
         unscaled = ops.Binary(
             "mul", node.x, undoing, quant=Quant.covering(-reach, reach, gate_bits), source=node.source
         )

@@ -61,7 +61,9 @@ class Widths:
         per_element = self.support.macs_per_element
         if isinstance(node, ops.Weighted):
             depth = node.weight.numel / upper(node.weight.shape[0])
-            return node.numel * max(per_element, depth * _DEPTHWISE_SLOWDOWN ** getattr(node, "is_depthwise", False))
+            macs = node.numel * max(per_element, depth * _DEPTHWISE_SLOWDOWN ** getattr(node, "is_depthwise", False))
+            # With few positions, a layer takes as long as decoding its weights.
+            return max(macs, 0 if self.support.macs_per_weight_byte else node.weight.numel * per_element / 2)
         if isinstance(node, ops.MatMul | ops.Attention):
             return node.numel * (per_element + upper(node.inputs[1].shape[-2]))
         if isinstance(node, ops.Reshape) or not node.inputs:

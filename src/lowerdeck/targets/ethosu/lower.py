@@ -75,11 +75,7 @@ def maximum_by_halves(_: NpuEmitter, node: ops.Reduce) -> Node | None:
 @npu.on(ops.Binary)
 def multiply_by_constant(t: NpuEmitter, node: ops.Binary) -> Value | None:
     """A RESCALE by channel runs as a convolution, which U85 does more slowly than a product; U55 does not."""
-    return (
-        product_of(t, node)
-        if node.kind == "mul" and node.b.numel > 1 and (b := node.b.quant) and (t.is_u85 or b.bits == 16)
-        else None
-    )
+    return product_of(t, node) if t.is_u85 and node.kind == "mul" and node.b.numel > 1 and node.b.quant else None
 
 
 @npu.on(ops.Transpose)

@@ -10,7 +10,7 @@ from lowerdeck.targets.ethosu.limits import NpuEmitter
 
 _LARGEST_STRIDE = 3
 _CHANNELS_PER_STEP = 8  # the MAC array reads this many input channels at once
-_LARGEST_DIRECT_MEAN = 196
+_LARGEST_DIRECT_MEAN = 36
 
 _every_npu = Rules(on_grids=False)
 _u55 = Rules(_every_npu, on_grids=False)

@@ -31,7 +31,7 @@ from lowerdeck.targets.tosa import build
 from lowerdeck.targets.tosa.profile import Profile
 from lowerdeck.targets.tosa.target import require_static_shapes
 
-_ERROR_WORTH_DOUBLING = 0.07
+_ERROR_WORTH_DOUBLING = 0.06
 _NO_NPU_RAN = (
     "No NPU ran. Cycles, time and memory are Vela's estimates, and numbers are checked by running "
     "the graphs given to Vela on Arm's TOSA reference model."
