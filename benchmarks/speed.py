@@ -46,7 +46,7 @@ def run_time(files, inputs):
     rows = [[duration and 1000 * duration for duration in seconds], memory]
     for threads in (1, 2):
         usable = [measure.load(file, threads) for file, runner in zip(files, runners) if runner]
-        found = iter(measure.latencies(usable, inputs, 2.0))
+        found = iter(measure.latencies(usable, inputs, 1.5 / threads))
         rows.append([runner and next(found) for runner in runners])
     return rows
 

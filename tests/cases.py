@@ -101,7 +101,7 @@ CORE = {
     "attention_causal": lambda: (lambda q, k, v: sdpa(q, k, v, is_causal=True, scale=0.3), *QKV),
     "attention_dead_row": lambda: (Net(lambda m, q, k, v: sdpa(q, k, v, m.mask), mask=with_dead_row()), *QKV),
     "attention_additive_input": lambda: (sdpa, *QKV, additive(with_dead_row())),
-    "attention_long": lambda: (lambda *x: sdpa(*x, is_causal=True), *[(1, 2, 800, 4)] * 3),
+    "attention_long": lambda: (lambda *x: sdpa(*x, is_causal=True), *[(1, 2, 1200, 4)] * 3),
     "last_position_only": lambda: (
         Net(lambda m, x: m.layer(x)[:, -1], layer=nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)),
         (1, 6, 16),

@@ -20,7 +20,7 @@ int8 = Lowerings("XNNPACK's int8")
 
 _TRANSPOSE_B = 0x01
 _KEEP_DIMS = 0x40
-_MOST_CACHED_SCORES = 200_000
+_MOST_CACHED_SCORES = 600_000
 _FEWEST_QUERIES = 96  # each block packs all keys and values again
 _LONGEST_DOT_MEAN = 8192
 
