@@ -120,6 +120,9 @@ CORE = {
         (1, 3, 12, 11),
     ),
     "conv_grouped_dilated": lambda: (nn.Conv2d(4, 6, (3, 2), padding="same", dilation=(2, 1), groups=2), (2, 4, 7, 6)),
+    "depthwise_7x7": lambda: (nn.Sequential(nn.Conv2d(4, 4, 7, 2, 3, groups=4), nn.ReLU()), (1, 4, 9, 10)),
+    "depthwise_unpadded_9x6": lambda: (nn.Conv2d(3, 3, (9, 6), (2, 1), 0, (1, 2), groups=3), (1, 3, 14, 13)),
+    "depthwise_1d_31": lambda: (nn.Conv1d(3, 3, 31, padding=15, groups=3), (1, 3, 20)),
     "conv_depth_multiplier": lambda: (nn.Conv2d(3, 6, 3, 2, groups=3), (1, 3, 8, 8)),
     "conv1d_reflect": lambda: (nn.Conv1d(3, 4, 3, padding=2, padding_mode="reflect"), (2, 3, 9)),
     "conv3d": lambda: (nn.Conv3d(4, 4, (3, 2, 2), (2, 1, 1), 1, groups=2), (1, 4, 5, 4, 4)),
@@ -136,6 +139,25 @@ CORE = {
             project=nn.Conv2d(8, 4, 1),
         ),
         (1, 4, 6, 6),
+    ),
+    "norm_after_joined_convs": lambda: (
+        Net(
+            lambda m, x: m.norm(
+                torch.cat([conv(part) for conv, part in zip(m.convs, m.first(x).split((2, 4), 1))], 1)
+            ).relu(),
+            first=nn.Conv2d(3, 6, 1),
+            convs=nn.ModuleList([nn.Conv2d(2, 3, 3, 1, 1), nn.Conv2d(4, 4, 1)]),
+            norm=trained(nn.BatchNorm2d(7)),
+        ),
+        (1, 3, 5, 5),
+    ),
+    "layer_norm_before_conv": lambda: (
+        Net(
+            lambda m, x: m.conv(m.norm(x).permute(0, 3, 1, 2)),
+            norm=trained(nn.LayerNorm(8)),
+            conv=nn.Conv2d(8, 4, 2, 2),
+        ),
+        (1, 4, 6, 8),
     ),
     "channel_shuffle": lambda: (
         Net(shuffle, first=nn.Conv2d(3, 8, 1), branch=nn.Conv2d(4, 4, 3, 1, 1), last=nn.Conv2d(8, 4, 1)),

@@ -44,10 +44,13 @@ def _add_layers(
     """Nodes of one source and one placement are one layer."""
     positions: dict[Any, int] = {}
     position_of: dict[Node, int] = {}
+    conversions: dict[Node, Source] = {}
     shares = dict(findings.error_shares)
     live = _live_bytes(_lifetimes(placement), len(placement.lowered))
     for (node, lowered), live_bytes in zip(placement.lowered.items(), live):
         source, on_cpu = node.source or Source(node.label), isinstance(lowered, KernelCall)
+        if on_cpu and isinstance(node, ops.Requantize):  # it only borrows its neighbour's source
+            source = conversions.setdefault(node, Source("quantize" if node.quant else "dequantize"))
         position = position_of[node] = positions.setdefault((id(source), on_cpu), len(layers))
         if position == len(layers):
             place = "cpu" if on_cpu else device

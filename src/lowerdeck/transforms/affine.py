@@ -1,9 +1,9 @@
-"""Folds a norm's scale and shift into the linear layers that read it."""
+"""Folds a norm's scale and shift into the layers that read it."""
 
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.rewrite import substitute
-from lowerdeck.ops import Binary, Const, Linear, Normalize
+from lowerdeck.ops import NO_PADDING, Binary, Const, Conv, Linear, Normalize, Weighted
 
 
 def _step(node: Node, kind: str) -> tuple[Node, Const | None]:
@@ -12,6 +12,11 @@ def _step(node: Node, kind: str) -> tuple[Node, Const | None]:
             if node.shape == x.shape and not node.quant:
                 return x, values
     return node, None
+
+
+def _reads_each_position_whole(node: Node | None) -> bool:
+    """Padding would not carry the shift."""
+    return isinstance(node, Linear) or (isinstance(node, Conv) and node.groups == 1 and node.pad == NO_PADDING)
 
 
 def fold_norm_affines(graph: Graph, even_if_shared: bool) -> Graph:
@@ -24,7 +29,8 @@ def fold_norm_affines(graph: Graph, even_if_shared: bool) -> Graph:
 
     def is_foldable(user: Node | None, x: Node) -> bool:
         return (
-            isinstance(user, Linear)
+            _reads_each_position_whole(user)
+            and isinstance(user, Weighted)
             and user.x is x
             and isinstance(user.weight, Const)
             and isinstance(user.bias, Const | None)
@@ -32,7 +38,7 @@ def fold_norm_affines(graph: Graph, even_if_shared: bool) -> Graph:
         )
 
     def change(old: Node, new: Node) -> Node:
-        if not (isinstance(old, Linear) and isinstance(new, Linear) and is_foldable(old, old.x)):
+        if not (isinstance(old, Weighted) and isinstance(new, Weighted) and is_foldable(old, old.x)):
             return new
         if not even_if_shared and not all(is_foldable(user, old.x) for user in graph.users[old.x]):
             return new
@@ -42,7 +48,8 @@ def fold_norm_affines(graph: Graph, even_if_shared: bool) -> Graph:
             return new
         weight, bias = new.weight.eval(), None if new.bias is None else new.bias.eval()
         if shift is not None:
-            bias = weight @ shift.value.reshape(-1).expand(weight.shape[1]) + (0 if bias is None else bias)
+            shifts = weight @ shift.value.reshape(-1).expand(weight.shape[-1])
+            bias = shifts.reshape(len(weight), -1).sum(1) + (0 if bias is None else bias)
         if gain is not None:
             weight = weight * gain.value.reshape(-1)
         return new.replace(x=x, weight=Const(weight), bias=None if bias is None else Const(bias))

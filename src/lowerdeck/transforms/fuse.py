@@ -73,6 +73,22 @@ def into_layer(builder: Builder, node: Binary) -> Node | None:
     return layer.replace(weight=Const(weight), bias=layer.bias and Const(layer.bias.value * values))
 
 
+@_fuse.on(Binary, ops.Clamp)
+def into_joined_layers(builder: Builder, node: Binary | ops.Clamp) -> Node | None:
+    """A batch norm or clamp after a concatenation of layers goes into each of them."""
+    joined = node.inputs[0]
+    if not (isinstance(joined, ops.Concat) and joined.axis == node.rank - 1 and builder.used_once(joined)):
+        return None
+    if joined.shape != node.shape or not all(_is_open(builder, part) for part in joined.parts):
+        return None
+    if isinstance(node, ops.Clamp):
+        return joined.replace(parts=tuple(node.replace(x=part) for part in joined.parts))
+    if node.kind not in ("add", "mul") or (values := _channel_values(node.b)) is None:
+        return None
+    shares = values.expand(static(node.shape[-1:])).split(static(part.shape[-1] for part in joined.parts))
+    return joined.replace(parts=tuple(ops.binary(node.kind, x, Const(share)) for x, share in zip(joined.parts, shares)))
+
+
 @_fuse.on(ops.Clamp)
 def into_bounds(builder: Builder, node: ops.Clamp) -> Node | None:
     layer = node.x
@@ -106,7 +122,10 @@ def split_layer(builder: Builder, node: Slice) -> Node | None:
     """A fused projection that is only ever cut apart, as into query, key and value, becomes several."""
     whole = node.x
     layer = whole.x if isinstance(whole, Reshape) and builder.used_once(whole.x) else whole
-    if not (isinstance(layer, Linear) and isinstance(layer.weight, Const) and builder.used_once(layer.weight)):
+    is_dense = isinstance(layer, Linear) or (isinstance(layer, ops.Conv) and layer.groups == 1)
+    if not (
+        is_dense and isinstance(layer, Weighted) and isinstance(layer.weight, Const) and builder.used_once(layer.weight)
+    ):
         return None
     if product(whole.shape[node.axis :]) != layer.shape[-1] or len(builder.users(whole)) > _MOST_PROJECTIONS:
         return None

@@ -58,7 +58,7 @@ class EthosUTarget(PteTarget):
     def __init__(self, name: TargetName, options: Options) -> None:
         super().__init__(name, options)
         self.settings = vela.Settings.resolve(name.name, options.npu)
-        self.emitter = NpuEmitter(Profile(name.name, "1.0", name.features))
+        self.emitter = NpuEmitter(Profile(name.name, "1.0", name.features | {"npu"}))
         self.support = Support(
             has_float=False,
             wide_matmul=self.emitter.is_u85,

@@ -51,7 +51,9 @@ _ALLOWED = {
             ),
         ),
     ],
-    "int16": [(f"{_LAYERS} TABLE CONCAT", "INT16"), ("RESCALE", "INT48")],
+    "int16": [(f"{_LAYERS} TABLE", "INT16"), ("RESCALE", "INT48")],
+    # Vela takes this; Arm's validator rejects it in a 1.0 file, even with the int16 extension.
+    "npu": [("CONCAT", "INT16")],
 }
 
 

@@ -1,6 +1,8 @@
 """A .pte for the stock ExecuTorch runtime, with XNNPACK as its delegate."""
 
 from lowerdeck.errors import require_extra
+from lowerdeck.ir.graph import Graph
+from lowerdeck.ir.rewrite import rewrite
 from lowerdeck.lowering.partition import Partition
 from lowerdeck.lowering.placement import Route
 from lowerdeck.options import Options, TargetName
@@ -10,6 +12,7 @@ from lowerdeck.runtime import jobs, sessions
 from lowerdeck.runtime.worker import shared_worker
 from lowerdeck.targets.base import PteTarget
 from lowerdeck.targets.xnnpack import blob, lower
+from lowerdeck.targets.xnnpack.rewrites import rewrites
 
 
 class XnnpackTarget(PteTarget):
@@ -25,6 +28,9 @@ class XnnpackTarget(PteTarget):
         if verify:
             require_extra("executorch", "xnnpack", "Verifying a .pte")
             shared_worker().preload(jobs.EXECUTORCH)
+
+    def prepare(self, graph: Graph) -> Graph:
+        return rewrite(graph, rewrites)
 
     def delegate_route(self) -> Route:
         return lower.lower
