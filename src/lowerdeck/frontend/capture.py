@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from lowerdeck.errors import InputError
+from lowerdeck.errors import InputError, explained
 from lowerdeck.frontend.aliasing import needs_functionalizing
 
 
@@ -64,7 +64,7 @@ def export(
         model = _OneMethod(model, method)
     # A tensor that is passed twice would be traced as one input, and the other ignored.
     args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
-    with _explained("torch.export cannot trace the model"), _as_in_eval_mode(model), torch.no_grad():
+    with explained("torch.export cannot trace the model"), _as_in_eval_mode(model), torch.no_grad():
         return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
@@ -80,13 +80,5 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     """The program with writes to views, buffers and inputs made explicit, if it has any."""
     if not needs_functionalizing(program.graph_module):
         return program
-    with _explained("PyTorch cannot make the model's in-place writes explicit"):
+    with explained("PyTorch cannot make the model's in-place writes explicit"):
         return program.run_decompositions({})
-
-
-@contextlib.contextmanager
-def _explained(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise InputError(f"{failure}: {type(error).__name__}: {str(error).strip()[:1500]}") from error

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from lowerdeck import ops
 from lowerdeck.errors import Decline, Problem, UnsupportedError
 from lowerdeck.ir.graph import Graph, post_order
-from lowerdeck.ir.node import Node, dtype_name
+from lowerdeck.ir.node import Node
 from lowerdeck.ir.rewrite import Builder, Rules, rewrite
 from lowerdeck.ir.size import Shape
 from lowerdeck.transforms.layout import settle
@@ -165,12 +165,6 @@ def as_float_island(node: Node) -> Node:
 
 def touches_grid(node: Node) -> bool:
     return any(n.quant for n in (node, *node.inputs))
-
-
-def require_dtype(node: Node, target: str, *accepted: Any) -> None:
-    for tensor in (*node.inputs, node):
-        if tensor.dtype not in accepted:
-            raise Decline(f"{target} has no {node.label} on {dtype_name(tensor.dtype)} tensors")
 
 
 @dataclass

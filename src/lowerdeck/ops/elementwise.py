@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lowerdeck.ir.node import Node, Operand, TensorType, op
-from lowerdeck.ops.leaves import const, scalar_of
+from lowerdeck.ops.leaves import const
 from lowerdeck.ops.movement import broadcast_shape, with_rank
 
 Bounds = tuple[float, float]
@@ -195,11 +195,6 @@ def where(condition: Node, a: Operand, b: Operand) -> Node:
 
 def relu(x: Node) -> Node:
     return Clamp(x, (0, math.inf))
-
-
-def scalar_operand(node: Node, kind: str) -> float | None:
-    """The number `c`, if the node is `x <kind> c`."""
-    return scalar_of(node.b) if isinstance(node, Binary) and node.kind == kind else None
 
 
 Node.arithmetic = staticmethod(binary)

@@ -18,7 +18,7 @@ from lowerdeck.ops.elementwise import bounded
 from lowerdeck.quantize.samples import Sample
 
 _MOST_SAMPLES = 8
-_CAUTION = 3
+_CAUTION = 3  # variances of a mean that it must exceed to count as a bias
 _MOST_BYTES = 1 << 30
 
 Convert = Callable[[Node, Node, Callable[[Node], list[Tensor]]], Node]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lowerdeck import ops
+from lowerdeck.errors import UnsupportedError
 from lowerdeck.formats import writer, xnnpack
 from lowerdeck.formats.schema import Table
 from lowerdeck.formats.xnnpack import NO_ID, SCHEMA
@@ -17,7 +18,7 @@ from lowerdeck.ops import UNBOUNDED
 from lowerdeck.pte.method import DelegateCall
 from lowerdeck.targets.xnnpack.values import reshaped
 
-# The runtime's load time grows with the square of a graph's size, and it takes 4,096 inputs and outputs.
+# The runtime's load time grows with the square of a graph's size.
 MOST_NODES = 1300
 _IS_INPUT, _IS_OUTPUT = 1, 2
 _GRAPH_OFFSET = 32
@@ -40,6 +41,8 @@ def encode(partition: Partition) -> DelegateCall:
     # XNNPACK writes argmax pooling's maxima even if nobody reads them, and then crashes unless they are outputs.
     maxima = {value: replace(value) for value in values if value.op == "XNNArgMaxPooling2d"}
     outputs = [*partition.outputs, *(ops.Input("", value.shape, torch.float32) for value in maxima)]
+    if len(externals) + len(maxima) > xnnpack.MOST_EXTERNALS:
+        raise UnsupportedError(f"an XNNPACK delegate takes at most {xnnpack.MOST_EXTERNALS:,} inputs and outputs")
     encoder = _Encoder(externals | dict.fromkeys(maxima.values(), _IS_OUTPUT), maxima)
     for value in values:
         encoder.add(value)

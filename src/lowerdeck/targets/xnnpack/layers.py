@@ -108,44 +108,28 @@ def linear(node: ops.Linear) -> Value | Node:
     return emit("FullyConnected", node, node.x, *_parameters(node), bounds=_bounds(node))
 
 
+def _convolution(kind: str, node: ops.Conv | ops.ConvTranspose, pad: Padding, **fields: Any) -> Value:
+    outputs, *kernel, inputs = static(node.weight.shape)
+    fields |= _padding(pad) | _pairs(kernel=kernel, subsampling=node.stride, dilation=node.dilation)
+    fields |= {"groups": node.groups, "group_input_channels": inputs, "group_output_channels": outputs // node.groups}
+    return emit(kind, node, node.x, *_parameters(node, kind == "DepthwiseConv2d"), bounds=_bounds(node), **fields)
+
+
 @floating.on(ops.Conv)
 @int8.on(ops.Conv)
 def conv(node: ops.Conv) -> Value:
-    outputs, _, _, inputs = static(node.weight.shape)
-    return emit(
-        "DepthwiseConv2d" if node.is_depthwise else "Conv2d",
-        node,
-        node.x,
-        *_parameters(node, node.is_depthwise),
-        **_padding(node.pad),
-        **_pairs(kernel=node.kernel, subsampling=node.stride, dilation=node.dilation),
-        groups=node.groups,
-        group_input_channels=inputs,
-        group_output_channels=outputs // node.groups,
-        bounds=_bounds(node),
-    )
+    return _convolution("DepthwiseConv2d" if node.is_depthwise else "Conv2d", node, node.pad)
 
 
 @floating.on(ops.ConvTranspose)
 @int8.on(ops.ConvTranspose)
 def conv_transpose(node: ops.ConvTranspose) -> Value:
-    outputs, *kernel, inputs = static(node.weight.shape)
     require(node.dtype == torch.float32, "XNNPACK's half-precision transposed convolution takes float32 weights")
     extra = [max(-after, 0) for _, after in node.crop]
     require(all(e < s for e, s in zip(extra, node.stride)), "XNNPACK extends a result by less than its stride")
     (top, bottom), (left, right) = node.crop
-    return emit(
-        "ConvTranspose2d",
-        node,
-        node.x,
-        *_parameters(node),
-        **_padding(((top, max(bottom, 0)), (left, max(right, 0)))),
-        **_pairs(kernel=kernel, subsampling=node.stride, dilation=node.dilation, adjustment=extra),
-        groups=node.groups,
-        group_input_channels=inputs,
-        group_output_channels=outputs // node.groups,
-        bounds=_bounds(node),
-    )
+    pad = (top, max(bottom, 0)), (left, max(right, 0))
+    return _convolution("ConvTranspose2d", node, pad, **_pairs(adjustment=extra))
 
 
 @floating.on(ops.MatMul)

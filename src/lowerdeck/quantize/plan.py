@@ -1,0 +1,133 @@
+"""Chooses each site's grid, the channel scales and the weights' precision, from what was measured."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lowerdeck import ops
+from lowerdeck.ir.node import Node
+from lowerdeck.ir.quant import Quant
+from lowerdeck.quantize import equalize
+from lowerdeck.quantize.ranges import HEADROOM, Range, best_range, full_range, rare_value_risk, table_error, wide_error
+from lowerdeck.quantize.statistics import Statistics
+from lowerdeck.quantize.widths import Widths, requested_widths
+
+_ERROR_WORTH_COMPENSATING = 1e-4
+_LONGEST_COMPENSATED_ROW = 1200
+_STEPS_PER_GATE = 2.5
+
+
+@dataclass
+class Plan:
+    """By node of the float graph."""
+
+    grids: dict[Node, Quant | None]
+    scales: dict[Node, Tensor] = field(default_factory=dict)
+    compensated: set[Node] = field(default_factory=set)
+    weight_bits: dict[Node, int] = field(default_factory=dict)
+    errors: dict[Node, float] = field(default_factory=dict)
+    reasons: dict[Node, str] = field(default_factory=dict)
+
+
+def _choose_range(widths: Widths, site: Node, found: dict[Node, Statistics]) -> Range:
+    graph, readers = widths.graph, widths.readers[site]
+    # Clipped outputs would tie, and a table's rows may be rare without being unimportant.
+    if None in readers or isinstance(site, ops.Cast | ops.Take) or any(isinstance(r, ops.ArgMax) for r in readers):
+        return full_range(found[site])
+    reader, risk = graph.sole_user(site), rare_value_risk(site)
+    if isinstance(reader, ops.Chain | ops.Clamp | ops.Unary) and reader in found:
+        return best_range(found[site], reader.eval, found[reader], risk)
+    return best_range(found[site], None, found[site], risk)
+
+
+def make_plan(
+    widths: Widths,
+    groups: list[equalize.Group],
+    found: dict[Node, Statistics],
+    preset: dict[Node, Quant],
+    precision: Mapping[str, str],
+    sample_count: int,
+    all_wide: bool,
+) -> Plan:
+    graph, sites, support = widths.graph, widths.sites, widths.support
+    ranges = {site: _choose_range(widths, site, found) for site in sites.members if site not in preset}
+    requested = requested_widths(graph, sites, precision, support)
+    forced = {site: "as requested" if wide else None for site, wide in requested.items()}
+    if support.has_float:
+        forced |= {site: "it holds infinities" for site in ranges if not found[site].is_finite}
+
+    plan = Plan(dict(preset))
+    for group in groups:
+        best = equalize.best_equalization(graph, group, found, ranges, sample_count)
+        if (
+            best
+            and not any(forced.get(node) for node in group.nodes)
+            and _is_worth(widths, group, best, ranges, found, all_wide)
+        ):
+            plan.scales |= dict.fromkeys(group.nodes, best.scales)
+            ranges |= best.ranges
+    plan.reasons = widths.choose({site: chosen.error for site, chosen in ranges.items()}, forced, all_wide)
+    for site, chosen in ranges.items():
+        if site not in plan.reasons:
+            plan.grids[site], plan.errors[site] = Quant.covering(chosen.low, chosen.high), chosen.error
+        else:
+            plan.grids[site] = None if support.has_float else _wide_grid(widths, site, chosen, found[site], plan)
+    for layer in graph.nodes:
+        if isinstance(layer, ops.Conv | ops.Linear) and isinstance(layer.weight, ops.Const) and layer.x in sites.owner:
+            error = _weight_error(layer, found[sites.owner[layer.x]], found[sites.owner[layer]])
+            is_chosen = all_wide or sites.owner[layer] in requested or not error
+            plan.weight_bits[layer] = bits = 8 if is_chosen else widths.weight_bits(layer, error)
+            is_short = layer.weight.value[0].numel() <= _LONGEST_COMPENSATED_ROW
+            if error * 4 ** (8 - bits) > _ERROR_WORTH_COMPENSATING and is_short:
+                plan.compensated.add(layer)
+    return plan
+
+
+def _is_worth(
+    widths: Widths,
+    group: equalize.Group,
+    best: equalize.Equalization,
+    ranges: dict[Node, Range],
+    found: dict[Node, Statistics],
+    all_wide: bool,
+) -> bool:
+    """Against leaving the group as it is, with each site widened or not as suits it."""
+
+    def loss(site: Node, chosen: Range, gated: bool) -> float:
+        left = 0 if widths.support.has_float else wide_error(chosen)
+        table = widths.graph.sole_user(site)
+        if isinstance(table, ops.Chain) and table in found and not (gated or widths.support.has_float):
+            left += table_error(chosen, found[site], table.eval, found[table])
+        return left if all_wide else min(chosen.error, left + widths.as_error(widths.widening_cost(site)))
+
+    in_weights = sum(ranges[site].error - best.ranges[site].error for site in best.ranges) - best.gain
+    price = in_weights + widths.as_error(_STEPS_PER_GATE * sum(map(widths.cost, group.gates)))
+    return price < sum(loss(site, ranges[site], False) - loss(site, best.ranges[site], True) for site in best.ranges)
+
+
+def _wide_grid(widths: Widths, site: Node, narrow: Range, seen: Statistics, plan: Plan) -> Quant:
+    low, high, _ = narrow if site in plan.scales else full_range(seen)
+    # A table spreads its 512 segments over the grid, so that a flat tail would only coarsen it.
+    if isinstance(widths.graph.sole_user(site), ops.Chain):
+        low, high = narrow.low, narrow.high
+    match site:
+        case ops.Clamp(ops.Reduce("sum", terms)) if terms.label == "exp":
+            high = max(high, terms.numel / site.numel / HEADROOM)  # attention can always be spread evenly
+    return Quant.covering(low * HEADROOM, high * HEADROOM, 16)
+
+
+def _weight_error(layer: ops.Weighted, before: Statistics, after: Statistics) -> float:
+    if not before.probes:
+        return 0
+    weight = layer.weight.eval()
+    axes = tuple(range(1, weight.dim()))
+    steps = torch.maximum(weight.amax(axes), -weight.amin(axes)) / 127
+    power = (
+        before.variance
+        if len(before.variance) == len(weight) and weight.shape[-1] == 1
+        else before.probes[0].square().mean()
+    )
+    sensitivity = after.sensitivity if len(after.sensitivity) == len(weight) else after.sensitivity.sum() / len(weight)
+    return float((steps.square() * sensitivity * power).sum()) * weight[0].numel() / 12
