@@ -60,7 +60,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     sides = compilers(options)
-    small = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Linear(6, 4)).eval(), (torch.randn(1, 3, 8, 8),)
+    small = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU()).eval(), (torch.randn(1, 8),)
     for side in sides:  # imports and first-call costs are not the model's
         side(*small, [small[1]])
 
