@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import math
 import os
 import pickle
 import sys
@@ -56,9 +55,8 @@ def load_pte(path: str, threads: int | None) -> int:
 def to_tensor(array: Array) -> Any:
     import torch
 
-    if not array.data.size:  # the binding aborts unless strides are plain products, zeros included
-        strides = [math.prod(array.data.shape[axis + 1 :]) for axis in range(array.data.ndim)]
-        return torch.empty_strided(array.data.shape, strides, dtype=getattr(torch, array.dtype))
+    if not array.data.size:  # the binding aborts unless an empty tensor has PyTorch's default strides
+        return torch.empty(array.data.shape, dtype=getattr(torch, array.dtype))
     # Rebuilt in fresh memory, since NumPy's strides for axes of size 1 are arbitrary.
     tensor = torch.from_numpy(array.data.reshape(-1).copy()).view(getattr(torch, array.dtype)).reshape(array.data.shape)
     return tensor.contiguous(memory_format=torch.channels_last) if array.channels_last else tensor
