@@ -118,6 +118,21 @@ def test_precision_by_module(target, wide, stored):
         lowerdeck.compile(small_cnn(), (images()[0],), target, "int8", images(), precision={"head": wide})
 
 
+@pytest.mark.parametrize("layer", [nn.Linear(8, 8), nn.Conv2d(3, 8, 1)])
+def test_a_module_held_in_float_is_exact(layer):
+    model, samples = nn.Sequential(layer).eval(), images()
+    program = lowerdeck.compile(model, (samples[0],), "xnnpack", "int8", samples, precision={"0": "float"})
+    assert quality(program, model, samples) > 100
+
+
+def test_a_layer_stays_float_where_one_channel_drowns_each_row():
+    model = nn.Sequential(Net(lambda x: x.tanh() + 1000 * torch.eye(64)[0]), nn.Linear(64, 8)).eval()
+    nn.init.zeros_(model[1].weight[:, 0])
+    samples = [torch.randn(4, 64) for _ in range(16)]
+    program = lowerdeck.compile(model, (samples[0],), "xnnpack", "int8", samples)
+    assert quality(program, model, samples) > 30
+
+
 @pytest.mark.parametrize("target", ["xnnpack", "TOSA-1.0+INT"])
 def test_int8_inputs_and_outputs_keep_their_scales_in_the_file(target, tmp_path):
     model, samples = small_cnn(), images()

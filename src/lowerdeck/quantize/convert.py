@@ -30,6 +30,7 @@ class Converter:
     grids: dict[Node, Quant | None]
     compensated: set[Node]
     weight_bits: dict[Node, int]
+    """A layer that is left out keeps its float weights."""
     support: Support
     keeps_float_layers: bool
 
@@ -80,7 +81,8 @@ class Converter:
 
     def _layer(self, old: Node, layer: ops.Weighted, values_of: Callable[[Node], list[Tensor]]) -> Node:
         source, result = layer.x.quant, layer.quant
-        if not isinstance(layer.weight, ops.Const) or (self.keeps_float_layers and not (source and result)):
+        stays_float = old not in self.weight_bits or (self.keeps_float_layers and not (source and result))
+        if stays_float or not isinstance(layer.weight, ops.Const):
             return layer
         if source and result:
             # The bias must fit the accumulator, and the rescaling must not be vanishingly small.

@@ -14,13 +14,13 @@ from lowerdeck import ops
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
-from lowerdeck.quantize.ranges import Range, rare_value_risk, rounding_variance
+from lowerdeck.quantize.ranges import Range, rare_value_risk, rounding_variance, with_headroom
 from lowerdeck.quantize.statistics import Statistics
 
 # Each activation's gate, and how far from zero the gate still changes by half a step.
 _GATES = {"silu": ("sigmoid", 6.4), "hardswish": ("hardsigmoid", 3.05)}
 _EXTRAPOLATION = 1.5
-_CLIPPED_SHARE = 0.1
+_CLIPPED_SHARE = 0.02
 _STRENGTHS = (0.5, 0.75, 1.0)
 
 
@@ -159,7 +159,9 @@ def best_equalization(
         for site, (low, high) in extents.items():
             lowest, highest = (low / scales).min(), (high / scales).max()
             error = (found[site].sensitivity * scales.square()).sum() * rounding_variance(highest - lowest)
-            chosen[site] = Range(float(lowest), float(highest), float(error))
+            has_floor = isinstance(site, ops.Chain) or isinstance(graph.sole_user(site), ops.Chain)
+            tight = Range(float(lowest), float(highest), float(error))
+            chosen[site] = with_headroom(tight, site, found[site], has_floor)
         return chosen
 
     power, choices = found[sites[-1]].variance, [torch.ones_like(relative), *candidates]

@@ -27,6 +27,7 @@ class Plan:
     scales: dict[Node, Tensor] = field(default_factory=dict)
     compensated: set[Node] = field(default_factory=set)
     weight_bits: dict[Node, int] = field(default_factory=dict)
+    float_layers: set[Node] = field(default_factory=set)
     errors: dict[Node, float] = field(default_factory=dict)
     reasons: dict[Node, str] = field(default_factory=dict)
 
@@ -77,6 +78,11 @@ def make_plan(
     for layer in graph.nodes:
         if isinstance(layer, ops.Conv | ops.Linear) and isinstance(layer.weight, ops.Const) and layer.x in sites.owner:
             error = _weight_error(layer, found[sites.owner[layer.x]], found[sites.owner[layer]])
+            if support.has_float and (site := sites.owner[layer.x]) in plan.reasons:
+                by_row = ranges[site].error * found[site].share_left_by_row
+                is_requested = requested.get(site) and requested.get(sites.owner[layer])
+                if is_requested or by_row > widths.price_of_float_readers(site):
+                    plan.float_layers.add(layer)
             is_chosen = all_wide or sites.owner[layer] in requested or not error
             plan.weight_bits[layer] = bits = 8 if is_chosen else widths.weight_bits(layer, error)
             is_short = layer.weight.value[0].numel() <= _LONGEST_COMPENSATED_ROW
@@ -96,7 +102,8 @@ def _is_worth(
     """Against leaving the group as it is, with each site widened or not as suits it."""
 
     def loss(site: Node, chosen: Range, gated: bool) -> float:
-        left = 0 if widths.support.has_float else wide_error(chosen)
+        by_row = min(chosen.error * found[site].share_left_by_row, widths.price_of_float_readers(site))
+        left = by_row if widths.support.has_float else wide_error(chosen)
         table = widths.graph.sole_user(site)
         if isinstance(table, ops.Chain) and table in found and not (gated or widths.support.has_float):
             left += table_error(chosen, found[site], table.eval, found[table])

@@ -21,6 +21,7 @@ from lowerdeck.transforms.simplify import simplify
 
 _HIDDEN = -1e4  # a score at or below this is masked out
 _SMALLEST_QUANTIZED_TABLE = 4096
+_DEPTH_THAT_PAYS_FOR_ROUNDING = 256
 
 _composites = Rules(simplify, settle)
 _remaining = Rules(simplify, settle)
@@ -28,10 +29,20 @@ _remaining = Rules(simplify, settle)
 
 def prepare(graph: Graph, support: Support, sample: Sample) -> Graph:
     if support.has_float:
-        return form_chains(quantize_embeddings(graph, has_float=True))
+        return form_chains(substitute(quantize_embeddings(graph, has_float=True), _pointwise_as_linear))
     graph = _cap_masks(graph, sample)
     graph = rewrite(graph, Rules(*support.rules, _composites))
     return _copy_for_layers(rewrite(form_chains(quantize_embeddings(graph, has_float=False)), _remaining))
+
+
+def _pointwise_as_linear(_: Node, node: Node) -> Node:
+    """Beside a float tensor a linear layer keeps its int8 weights, and a convolution does not."""
+    match node:
+        case ops.Conv(x, ops.Const() as weight, bias, (1, 1), ((0, 0), (0, 0)), _, 1, bounds) if node.kernel == (1, 1):
+            depth = weight.value.shape[3]
+            if not (node.quant or weight.quant) and (x.numel == depth or depth >= _DEPTH_THAT_PAYS_FOR_ROUNDING):
+                return ops.Linear(x, ops.Const(weight.value.flatten(1)), bias, bounds, source=node.source)
+    return node
 
 
 def _copy_for_layers(graph: Graph) -> Graph:

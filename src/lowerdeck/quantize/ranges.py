@@ -15,6 +15,8 @@ _CLIPPING_PENALTY = 6
 _FRACTIONS = 2 ** (-torch.arange(28) / 4)
 # Values too rare for the probes matter all the same: the error of cutting a small map's whole range.
 _RARE_VALUE_RISK = 0.02
+_OUTLIER_SHARE = 0.3
+_MOST_HEADROOM = 4
 HEADROOM = 1.5  # 16 bits can spare some for values that calibration did not see
 
 
@@ -33,6 +35,20 @@ def rare_value_risk(site: Node) -> float:
     """With few positions, each one carries more of the answer."""
     positions = site.numel / max(upper((1, *site.shape)[-1]), 1)
     return _RARE_VALUE_RISK * min(49 / max(positions, 1), 1) ** 0.5
+
+
+def with_headroom(tight: Range, site: Node, seen: Statistics, has_floor: bool) -> Range:
+    """Widens a range that all channels fill, as far as their peaks vary from sample to sample.
+
+    A channel that stands for one class fires on few samples, and then at several times its calibrated peak.
+    Rounding error grows with the square of the headroom, and the risk is taken to fall with it.
+    """
+    if not tight.error:
+        return tight
+    spread = 1 - float((seen.usual_high - seen.usual_low).sum() / (seen.high - seen.low).sum().clamp(min=1e-30))
+    room = min(max((_OUTLIER_SHARE * rare_value_risk(site) * spread**4 / tight.error) ** 0.25, 1), _MOST_HEADROOM)
+    low, high = tight.low * (1 if has_floor else room), tight.high * room
+    return Range(low, high, tight.error * ((high - low) / (tight.high - tight.low)) ** 2)
 
 
 def full_range(seen: Statistics) -> Range:

@@ -62,7 +62,7 @@ def quantize_statically(
     converter = Converter(
         {node: plan.grids[sites.owner[old]] for node, old in original.items() if old in sites.owner},
         {node for node, old in original.items() if old in plan.compensated},
-        {node: plan.weight_bits.get(old, 8) for node, old in original.items()},
+        {node: plan.weight_bits.get(old, 8) for node, old in original.items() if old not in plan.float_layers},
         support,
         keeps_float_layers=not calibration.is_given,
     )

@@ -34,6 +34,8 @@ class Statistics:
     sensitivity: Tensor = field(default_factory=lambda: torch.zeros(1))
     """The outputs' relative squared error per unit of variance of independent noise in a channel."""
     variance: Tensor = field(default_factory=lambda: torch.zeros(1))
+    share_left_by_row: float = 0
+    """The part of the rounding error that is left when each row has a grid of its own."""
     probes: list[Tensor] = field(default_factory=list)
     """Some of the elements, with the part of the sensitivity that each stands for."""
     probe_weights: list[Tensor] = field(default_factory=list)
@@ -102,9 +104,11 @@ def measure_sensitivity(graph: Graph, found: dict[Node, Statistics], samples: Se
         by_channel = len(seen.low) > 1
         weights = gradient.square().div_(len(samples)).nan_to_num_(0, 0, 0)
         seen.sensitivity = seen.sensitivity + (_rows(weights, True).sum(0) if by_channel else weights.sum())
+        rows = _rows(value, value.dim() > 0)
+        rows = rows[:: max(len(rows) // 61, 1) | 1]
+        spans = (rows.amax(1) - rows.amin(1)) / (seen.high.max() - seen.low.min())
+        seen.share_left_by_row += float(spans.nan_to_num_(0, 1).square().mean()) / len(samples)
         if by_channel:
-            rows = _rows(value, True)
-            rows = rows[:: max(len(rows) // 61, 1) | 1]
             seen.variance = seen.variance + rows.square().mean(0) / len(samples)
         stride = _stride(value.numel())
         picked = slice(len(seen.probes) * 7 % stride, None, stride)

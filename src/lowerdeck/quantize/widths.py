@@ -110,6 +110,11 @@ class Widths:
         slowed = (reader for reader in self.readers[site] if reader and not isinstance(reader, ops.Chain))
         return sum(map(self.cost, slowed)) + self.support.macs_per_element * moved
 
+    def price_of_float_readers(self, site: Node) -> float:
+        """As an error: the linear layers that read the site run in float, and do not round it by row."""
+        layers = (reader for reader in self.readers[site] if isinstance(reader, ops.Linear))
+        return self.as_error(_FLOAT_SLOWDOWN * sum(map(self.cost, layers)))
+
     def choose(self, errors: dict[Node, float], forced: dict[Node, str | None], all_wide: bool) -> dict[Node, str]:
         """The wide sites, each with its reason. In `forced`, None keeps a site at eight bits."""
         reasons: dict[Node, str | None] = {}
