@@ -16,6 +16,7 @@ from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
 from lowerdeck.quantize.ranges import Range, rare_value_risk, rounding_variance, with_headroom
 from lowerdeck.quantize.statistics import Statistics
+from lowerdeck.quantize.weights import quantize_rows
 
 # Each activation's gate, and how far from zero the gate still changes by half a step.
 _GATES = {"silu": ("sigmoid", 6.4), "hardswish": ("hardsigmoid", 3.05)}
@@ -201,6 +202,12 @@ def rescaled(old: Node, node: Node, scales: dict[Node, Tensor], gate_bits: int) 
         return node.replace(weight=ops.Const(weight), bias=bias)
     if own is None:
         return node
+    if isinstance(node, ops.Chain) and node.label == "hardswish" and node.rank == 4:
+        # This gate is a clamped line, which one layer computes without a table.
+        slopes = quantize_rows((own / 6).reshape(-1, 1, 1, 1))
+        line = ops.Conv(node.x, slopes, ops.Const(torch.full_like(own, 0.5)), groups=len(own), bounds=(0, 1))
+        line = line.replace(quant=Quant.covering(0, 1, gate_bits), source=node.source)
+        return ops.Binary("mul", node.x, line, source=node.source)
     if isinstance(node, ops.Chain):
         kind, reach = _GATES[node.label]
         undoing = ops.Const(own.reshape(*[1] * (node.rank - 1), -1), quant=Quant.covering(0, 1, gate_bits))
