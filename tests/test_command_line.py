@@ -94,7 +94,12 @@ def test_a_transformers_folder_and_text_as_windows_saves_it():
     run("compile bert -t xnnpack -q int8-dynamic -c windows.txt --input 1x8 -o m.pte")
     clean = outputs("m.pte clean.txt")
     assert len(clean) == 2
-    np.testing.assert_array_equal(outputs("m.pte windows.txt"), clean)
+    Path("sheet.csv").write_bytes('id,Text\r\na-long-identifier,good café\r\n,\r\n2,"bad film"\r\n'.encode())
+    Path("sheet.tsv").write_bytes("sentence\tlabel\ngood café\t1\nbad film\t0\n".encode())
+    for name in ("windows.txt", "sheet.csv", "sheet.tsv"):
+        np.testing.assert_array_equal(outputs(f"m.pte {name}"), clean)
+    Path("semicolons.csv").write_text("text;label\ngood film;1\n")
+    assert "no column headed 'text'" in run("run m.pte semicolons.csv", status=1)
 
 
 def test_the_page_renders_and_names_stay_text():

@@ -4,12 +4,13 @@ import csv
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from lowerdeck.errors import explained, require_extra
+from lowerdeck.errors import InputError, explained, require_extra
 from lowerdeck.frontend.capture import quietly
 
 SUFFIXES = (".txt", ".tsv", ".csv")
+_TEXT_COLUMNS = ("text", "sentence")
 
 
 def import_transformers(purpose: str) -> Any:
@@ -36,10 +37,18 @@ def tokenize(tokenizer: Any, text: str, fewest: int, most: int) -> dict[str, lis
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number. Of a table's row, the longest cell is the text."""
+    """Each line that is not blank, or each cell of a table's text column, with its number."""
     with explained(f"cannot read {path} as UTF-8 text"), path.open(encoding="utf-8-sig") as file:
-        suffix = path.suffix.lower()
-        rows = csv.reader(file) if suffix == ".csv" else (s.split("\t") if suffix == ".tsv" else [s] for s in file)
-        for number, cells in enumerate(rows, 1):
-            if text := max(cells, key=len, default="").strip():
-                yield number, text
+        lines = enumerate(file, 1) if path.suffix.lower() == ".txt" else _text_column(path, file)
+        yield from ((number, text.strip()) for number, text in lines if text.strip())
+
+
+def _text_column(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
+    rows = enumerate(csv.reader(file, delimiter="," if path.suffix.lower() == ".csv" else "\t", strict=True), 1)
+    for _, header in rows:
+        if found := [at for at, cell in enumerate(header) if cell.strip().lower() in _TEXT_COLUMNS]:
+            return ((number, cells[found[0]]) for number, cells in rows if len(cells) > found[0])
+    raise InputError(
+        f"{path} has no column headed {' or '.join(map(repr, _TEXT_COLUMNS))}. A .csv is split at commas, and a "
+        ".tsv at tabs. Add that header, or save one sample a line as .txt."
+    )
