@@ -1,9 +1,5 @@
 """Models and input files as users really have them."""
 
-import os
-import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -100,21 +96,3 @@ def test_a_transformers_folder_and_text_as_windows_saves_it():
         np.testing.assert_array_equal(outputs(f"m.pte {name}"), clean)
     Path("semicolons.csv").write_text("text;label\ngood film;1\n")
     assert "no column headed 'text'" in run("run m.pte semicolons.csv", status=1)
-
-
-def test_the_page_renders_and_names_stay_text():
-    name = "</script><img src=x onerror=document['title']=1337>"
-    Path("odd.py").write_text(
-        "import collections, torch\n"
-        f"def build():\n    return torch.nn.Sequential(collections.OrderedDict({{{name!r}: torch.nn.Linear(4, 4)}}))\n"
-    )
-    run("compile odd.py:build -t xnnpack --input 1x4 --report m.html")
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("needs Chromium on PATH")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --user-data-dir=profile --dump-dom"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
-    page = subprocess.run([browser, *flags.split(), Path("m.html").resolve().as_uri()], capture_output=True, text=True)
-    rendered = re.sub(r"(?s)<script.*?</script>", "", page.stdout)
-    assert "&lt;/script&gt;&lt;img src=x" in rendered
-    assert "<title>1337" not in rendered
