@@ -68,6 +68,8 @@ def settled(model, inputs):
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.train().momentum = 1.0
+            # Some start at zero, which would let a compiler drop whole branches that a trained model has.
+            nn.init.uniform_(module.weight, 0.5, 1.0)
     with torch.no_grad():
         model(torch.randn(4, *inputs[0].shape[1:]))
     return model.eval(), inputs

@@ -79,7 +79,7 @@ class Lowerings:
         return self._by_operator.get(type(node), []) + (self._parent.candidates(node) if self._parent else [])
 
     def lower(self, node: Node, *context: Any) -> Any:
-        refusal = Decline(f"{self._name} has no {node.label}")
+        refusal = Decline(f"{self._name} has no '{node.label}' operator")
         for lowering in self.candidates(node):
             try:
                 if (lowered := lowering(*context, node)) is not None:
