@@ -54,6 +54,28 @@ def test_scores_survive_beside_boxes(target):
     assert sqnr(program.run(*inputs)[0][:, 4:], eager(model, *inputs)[0][:, 4:]) > 30
 
 
+@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
+@pytest.mark.parametrize("loud_layer", ["expand", "depthwise"])
+def test_an_npu_equalizes_wide_layers_by_cutting_them(target, loud_layer, tmp_path):
+    def block(self, x):
+        x = self.depthwise(self.expand(x).relu() if loud_layer == "depthwise" else nn.functional.silu(self.expand(x)))
+        x = nn.functional.silu(x) if loud_layer == "depthwise" else x
+        return self.project(x * self.excite(x.mean((2, 3), keepdim=True)).sigmoid())
+
+    sizes = {"expand": (3, 56, 1), "depthwise": (56, 56, 3, 1, 1, 1, 56), "excite": (56, 56, 1), "project": (56, 4, 1)}
+    model = Net(block, **{name: nn.Conv2d(*each) for name, each in sizes.items()})
+    gains = torch.ones(56).index_fill(0, torch.tensor([3, 20, 41, 55]), 12).reshape(-1, 1, 1, 1)
+    with torch.no_grad():
+        getattr(model, loud_layer).weight *= gains
+        getattr(model, loud_layer).bias.zero_()
+        for reader in (model.excite, model.project):
+            reader.weight /= gains.transpose(0, 1)
+    samples = images(32)
+    program = lowerdeck.compile(model, (samples[0],), target, "int8", samples, dump_dir=tmp_path)
+    assert "Concat" in (tmp_path / "forward.quantized.txt").read_text()
+    assert quality(program, model, images(4)) > 20
+
+
 def test_a_collapse_is_refused_and_names_the_concatenation():
     model, inputs = CASES["boxes_and_scores_concat"]()
     with pytest.raises(VerificationError, match=r"destroys.*part 1 of the concatenation aten\.cat"):

@@ -5,7 +5,8 @@ It also passes through `x * gate(x)`, such as SiLU, at the price of two more mul
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,28 +15,14 @@ from lowerdeck import ops
 from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
+from lowerdeck.quantize.groups import GATES, Group, absorbs_scales
 from lowerdeck.quantize.ranges import Range, rare_value_risk, rounding_variance, with_headroom
 from lowerdeck.quantize.statistics import Statistics
 from lowerdeck.quantize.weights import quantize_rows
 
-# Each activation's gate, and how far from zero the gate still changes by half a step.
-_GATES = {"silu": ("sigmoid", 6.4), "hardswish": ("hardsigmoid", 3.05)}
 _EXTRAPOLATION = 1.5
 _CLIPPED_SHARE = 0.02
 _STRENGTHS = (0.5, 0.75, 1.0)
-
-
-@dataclass(eq=False)
-class Group:
-    """Tensors that must all carry the same scale on each channel."""
-
-    nodes: list[Node] = field(default_factory=list)
-    sinks: list[Node] = field(default_factory=list)
-    is_free: bool = True
-
-    @property
-    def gates(self) -> list[Node]:
-        return [node for node in self.nodes if isinstance(node, ops.Chain)]
 
 
 @dataclass
@@ -44,71 +31,6 @@ class Equalization:
     """Each channel is divided by its scale."""
     ranges: dict[Node, Range]
     gain: float
-
-
-def _commutes(bounds: tuple[float, float]) -> bool:
-    return all(bound == 0 or math.isinf(bound) for bound in bounds)
-
-
-def _absorbs(node: Node) -> bool:
-    """Whether the node can undo a scale on its input, and put one on its result."""
-    if isinstance(node, ops.Weighted):
-        return isinstance(node.weight, ops.Const) and isinstance(node.bias, ops.Const | None)
-    if isinstance(node, ops.Binary) and node.kind == "mul" and isinstance(node.b, ops.Const) and not node.b.quant:
-        return node.shape == node.a.shape and node.b.numel == node.b.shape[-1]
-    return False
-
-
-def _carried(node: Node) -> list[Node]:
-    """The operands whose channel scales pass through the node."""
-    last = node.rank - 1
-    match node:
-        case ops.MaxPool() | ops.AvgPool() | ops.Resize() | ops.Reshape() | ops.Broadcast() | ops.Slice():
-            passes = True
-        case ops.Transpose():
-            passes = node.perm[-1] == last
-        case ops.Pad():
-            passes = node.value == 0
-        case ops.Reduce():
-            passes = node.kind != "prod"
-        case ops.Clamp():
-            passes = _commutes(node.bounds)
-        case ops.Chain():
-            passes = node.label in _GATES
-        case ops.Binary("mul", a, b):
-            return [x for x in (a, b) if x.shape == node.shape and a is not b][:1]
-        case ops.Binary("add" | "sub", a, b):
-            return [x for x in (a, b) if not isinstance(x, ops.Const)] if a.shape[-1] == b.shape[-1] else []
-        case _:
-            passes = False
-    return [node.inputs[0]] if passes and node.inputs[0].shape[-1:] == node.shape[-1:] else []
-
-
-def find_groups(graph: Graph) -> list[Group]:
-    groups: dict[Node, Group] = {}
-    for node in graph.nodes:
-        has_channels = (
-            node.dtype == torch.float32 and node.rank and isinstance(node.shape[-1], int) and node.shape[-1] > 1
-        )
-        carried = _carried(node) if has_channels and node.inputs and not _absorbs(node) else []
-        joined = sorted({groups[x] for x in carried}, key=lambda group: -len(group.nodes)) or [Group()]
-        group = groups[node] = joined[0]
-        for other in joined[1:]:
-            group.nodes += other.nodes
-            group.sinks += other.sinks
-            group.is_free &= other.is_free
-            groups |= dict.fromkeys(other.nodes, group)
-        group.nodes.append(node)
-        is_source = _absorbs(node) and _commutes(getattr(node, "bounds", ops.UNBOUNDED))
-        group.is_free &= bool(has_channels and (carried or is_source)) and not node.quant
-        for operand in node.inputs:
-            if _absorbs(node) and operand is node.inputs[0]:
-                groups[operand].sinks.append(node)
-            elif operand not in carried:
-                groups[operand].is_free = False
-    for node in graph.results:
-        groups[node].is_free = False
-    return [group for group in dict.fromkeys(groups.values()) if group.is_free]
 
 
 def _column_scales(layer: ops.Weighted, scales: Tensor) -> Tensor:
@@ -135,13 +57,18 @@ def weight_errors(layer: Node, found: dict[Node, Statistics], power: Tensor, can
 
 
 def best_equalization(
-    graph: Graph, group: Group, found: dict[Node, Statistics], ranges: dict[Node, Range], sample_count: int
+    graph: Graph,
+    group: Group,
+    found: dict[Node, Statistics],
+    ranges: dict[Node, Range],
+    sample_count: int,
+    coarsen: Callable[[Tensor], Tensor] = lambda scales: scales,
 ) -> Equalization | None:
     sites = [node for node in group.nodes if node in ranges]
     extents = {}
     for site in sites:
         seen, reader = found[site], graph.sole_user(site)
-        floor = -1.25 * _GATES[reader.label][1] if isinstance(reader, ops.Chain) else -math.inf
+        floor = -1.25 * GATES[reader.label][1] if isinstance(reader, ops.Chain) else -math.inf
         # A channel whose extremes vary much between samples will go further on samples to come.
         low = (seen.low + _EXTRAPOLATION * (seen.low - seen.usual_low)).maximum(seen.low.min())
         high = (seen.high + _EXTRAPOLATION * (seen.high - seen.usual_high)).minimum(seen.high.max())
@@ -153,7 +80,7 @@ def best_equalization(
     # A channel that was quiet on few samples may be loud on the next, so its range is not trusted in full.
     relative = (relative + 0.1 * relative.median() + 1 / 255).clamp(max=1)
     trust = sample_count / (sample_count + 6)
-    candidates = [(relative ** (strength * trust) * 255).ceil() / 255 for strength in _STRENGTHS]
+    candidates = [coarsen((relative ** (strength * trust) * 255).ceil() / 255) for strength in _STRENGTHS]
 
     def scaled_ranges(scales: Tensor) -> dict[Node, Range]:
         chosen = {}
@@ -188,7 +115,7 @@ def rescaled(old: Node, node: Node, scales: dict[Node, Tensor], gate_bits: int) 
     """`node`, restated for operands and a result that are divided by their `scales`."""
     own = scales.get(old)
     incoming = scales.get(old.inputs[0]) if old.inputs else None
-    if _absorbs(old) and (own is not None or incoming is not None):
+    if absorbs_scales(old) and (own is not None or incoming is not None):
         if isinstance(node, ops.Binary):
             factors = node.b.eval() * (1 if incoming is None else incoming) / (1 if own is None else own)
             return node.replace(b=ops.Const(factors))
@@ -209,7 +136,7 @@ def rescaled(old: Node, node: Node, scales: dict[Node, Tensor], gate_bits: int) 
         line = line.replace(quant=Quant.covering(0, 1, gate_bits), source=node.source)
         return ops.Binary("mul", node.x, line, source=node.source)
     if isinstance(node, ops.Chain):
-        kind, reach = _GATES[node.label]
+        kind, reach = GATES[node.label]
         undoing = ops.Const(own.reshape(*[1] * (node.rank - 1), -1), quant=Quant.covering(0, 1, gate_bits))
         unscaled = ops.Binary(
             "mul", node.x, undoing, quant=Quant.covering(-reach, reach, gate_bits), source=node.source

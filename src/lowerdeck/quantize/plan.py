@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from lowerdeck import ops
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
-from lowerdeck.quantize import equalize
+from lowerdeck.quantize import equalize, pieces
+from lowerdeck.quantize.groups import Group, order_groups
 from lowerdeck.quantize.ranges import HEADROOM, Range, best_range, full_range, rare_value_risk, table_error, wide_error
 from lowerdeck.quantize.statistics import Statistics
 from lowerdeck.quantize.widths import Widths, requested_widths
@@ -25,6 +27,8 @@ class Plan:
 
     grids: dict[Node, Quant | None]
     scales: dict[Node, Tensor] = field(default_factory=dict)
+    orders: dict[Node, Tensor] = field(default_factory=dict)
+    cut_gates: set[Node] = field(default_factory=set)
     compensated: set[Node] = field(default_factory=set)
     weight_bits: dict[Node, int] = field(default_factory=dict)
     float_layers: set[Node] = field(default_factory=set)
@@ -45,7 +49,7 @@ def _choose_range(widths: Widths, site: Node, found: dict[Node, Statistics]) -> 
 
 def make_plan(
     widths: Widths,
-    groups: list[equalize.Group],
+    groups: list[Group],
     found: dict[Node, Statistics],
     preset: dict[Node, Quant],
     precision: Mapping[str, str],
@@ -60,15 +64,8 @@ def make_plan(
         forced |= {site: "it holds infinities" for site in ranges if not found[site].is_finite}
 
     plan = Plan(dict(preset))
-    for group in groups:
-        best = equalize.best_equalization(graph, group, found, ranges, sample_count)
-        if (
-            best
-            and not any(forced.get(node) for node in group.nodes)
-            and _is_worth(widths, group, best, ranges, found, all_wide)
-        ):
-            plan.scales |= dict.fromkeys(group.nodes, best.scales)
-            ranges |= best.ranges
+    open_groups = [group for group in groups if not any(forced.get(node) for node in group.nodes)]
+    _equalize(plan, widths, open_groups, found, ranges, sample_count, all_wide)
     plan.reasons = widths.choose({site: chosen.error for site, chosen in ranges.items()}, forced, all_wide)
     for site, chosen in ranges.items():
         if site not in plan.reasons:
@@ -91,27 +88,63 @@ def make_plan(
     return plan
 
 
-def _is_worth(
+def _equalize(
+    plan: Plan,
     widths: Widths,
-    group: equalize.Group,
+    groups: list[Group],
+    found: dict[Node, Statistics],
+    ranges: dict[Node, Range],
+    sample_count: int,
+    all_wide: bool,
+) -> None:
+    """Gives scales to the groups that gain by them, and updates `ranges`."""
+    graph, block = widths.graph, widths.support.channel_block
+    movable = {node: group for group in (order_groups(graph) if block else ()) for node in group.nodes}
+    chosen: dict[Group, equalize.Equalization] = {}
+    offers = []
+    for group in groups:
+        gated = equalize.best_equalization(graph, group, found, ranges, sample_count)
+        price = widths.as_error(_STEPS_PER_GATE * sum(map(widths.cost, group.gates)))
+        benefit = _benefit(widths, gated, ranges, found, all_wide, has_table=False) - price if gated else 0
+        if gated and benefit > 0:
+            chosen[group] = gated
+        if (gate := pieces.divisible_gate(graph, group, block)) and gate in movable and gate in found:
+            coarsen = partial(pieces.in_pieces, sensitivity=found[gate].sensitivity, block=block)
+            if cut := equalize.best_equalization(graph, group, found, ranges, sample_count, coarsen):
+                lead = _benefit(widths, cut, ranges, found, all_wide, has_table=True) - max(benefit, 0)
+                offers.append((lead, gate, group, cut))
+    # Neighbouring layers may share one order of channels, and the one that gains most sets it.
+    for lead, gate, group, cut in sorted(offers, key=lambda offer: -offer[0]):
+        if lead > 0 and gate not in plan.orders:
+            plan.orders |= dict.fromkeys(movable[gate].nodes, cut.scales.argsort(descending=True, stable=True))
+            plan.cut_gates.add(gate)
+            chosen[group] = cut
+    for group, best in chosen.items():
+        plan.scales |= {n: best.scales[plan.orders[n]] if n in plan.orders else best.scales for n in group.nodes}
+        ranges |= best.ranges
+
+
+def _benefit(
+    widths: Widths,
     best: equalize.Equalization,
     ranges: dict[Node, Range],
     found: dict[Node, Statistics],
     all_wide: bool,
-) -> bool:
+    has_table: bool,
+) -> float:
     """Against leaving the group as it is, with each site widened or not as suits it."""
 
-    def loss(site: Node, chosen: Range, gated: bool) -> float:
+    def loss(site: Node, chosen: Range, has_table: bool) -> float:
         by_row = min(chosen.error * found[site].share_left_by_row, widths.price_of_float_readers(site))
         left = by_row if widths.support.has_float else wide_error(chosen)
         table = widths.graph.sole_user(site)
-        if isinstance(table, ops.Chain) and table in found and not (gated or widths.support.has_float):
+        if isinstance(table, ops.Chain) and table in found and has_table and not widths.support.has_float:
             left += table_error(chosen, found[site], table.eval, found[table])
         return left if all_wide else min(chosen.error, left + widths.as_error(widths.widening_cost(site)))
 
     in_weights = sum(ranges[site].error - best.ranges[site].error for site in best.ranges) - best.gain
-    price = in_weights + widths.as_error(_STEPS_PER_GATE * sum(map(widths.cost, group.gates)))
-    return price < sum(loss(site, ranges[site], False) - loss(site, best.ranges[site], True) for site in best.ranges)
+    saved = sum(loss(site, ranges[site], True) - loss(site, best.ranges[site], has_table) for site in best.ranges)
+    return saved - in_weights
 
 
 def _wide_grid(widths: Widths, site: Node, narrow: Range, seen: Statistics, plan: Plan) -> Quant:

@@ -18,12 +18,12 @@ class Support:
     """Whether products of two activations, and argmax, take wide operands."""
     integer_ends: bool = False
     """Whether the file's inputs and outputs are integers even though the target has floats."""
-    error_worth_doubling: float = 0.04
-    """Removing this much relative squared error from the outputs is worth doubling the model's run time."""
     macs_per_element: float = 24
     """An elementwise step takes as long as this many multiply-adds."""
     macs_per_weight_byte: float = 0
     """Where compressed weights stream from slow memory: the multiply-adds that fit in one byte's time."""
+    channel_block: int = 0
+    """Tensors join along their channels for nothing, at multiples of this many. Zero if they never do."""
     rules: tuple[Rules, ...] = ()
     """The target's own rewrites of the expanded graph, whose new tensors must be calibrated too."""
 

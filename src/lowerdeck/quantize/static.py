@@ -12,8 +12,9 @@ from lowerdeck.ir.graph import Graph
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
 from lowerdeck.ir.rewrite import substitute
-from lowerdeck.quantize import equalize
+from lowerdeck.quantize import equalize, pieces
 from lowerdeck.quantize.convert import Converter
+from lowerdeck.quantize.groups import scale_groups
 from lowerdeck.quantize.plan import Plan, make_plan
 from lowerdeck.quantize.prepare import prepare
 from lowerdeck.quantize.result import Findings, Quantized, Support
@@ -39,7 +40,7 @@ def quantize_statically(
         _require_all_preset(sites, preset, came_quantized, support)
         plan = Plan({site: preset.get(site) for site in sites.members})
     else:
-        groups = equalize.find_groups(graph)
+        groups = scale_groups(graph)
         by_channel = dict.fromkeys(sites.members, False) | {
             n: True for g in groups for n in g.nodes if n in sites.members
         }
@@ -53,8 +54,16 @@ def quantize_statically(
     original: dict[Node, Node] = {}
 
     def equalized(old: Node, node: Node) -> Node:
+        node = pieces.reordered(old, node, plan.orders)
         is_wide = bool(old.inputs) and sites.owner.get(old.inputs[0]) in plan.reasons
-        node = equalize.rescaled(old, node, plan.scales, 16 if is_wide and not support.has_float else 8)
+        if old in plan.cut_gates and isinstance(node, ops.Chain):
+            parts = pieces.cut(node, plan.scales[old])
+            for part in parts:
+                original.update({part: old, part.x: old.inputs[0]})
+                original.update({x: old.inputs[0].inputs[0] for x in part.x.inputs if isinstance(x, ops.Slice)})
+            node = ops.Concat(tuple(parts), node.rank - 1, source=node.source)
+        else:
+            node = equalize.rescaled(old, node, plan.scales, 16 if is_wide and not support.has_float else 8)
         original[node] = old
         return node
 

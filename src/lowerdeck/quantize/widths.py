@@ -12,6 +12,8 @@ from lowerdeck.options import PRECISIONS, unknown
 from lowerdeck.quantize.result import Support
 from lowerdeck.quantize.sites import Sites, is_entry
 
+# Removing this much relative squared error from the outputs is worth doubling the model's run time.
+_ERROR_WORTH_DOUBLING = 0.04
 # Callers expect int8 at a file's ends, so those are widened only to avoid an error this large.
 _ERROR_AT_ENDS = 0.01
 _DEPTHWISE_SLOWDOWN = 6
@@ -72,7 +74,7 @@ class Widths:
 
     def as_error(self, extra_cost: float) -> float:
         """The error that is as bad as this much more run time."""
-        return self.support.error_worth_doubling * extra_cost / self.total_cost
+        return _ERROR_WORTH_DOUBLING * extra_cost / self.total_cost
 
     def fetch_cost(self, node: Node, bits: int) -> float:
         """The time to read a layer's weights, which an NPU keeps compressed to about their entropy."""

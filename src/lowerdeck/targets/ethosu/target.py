@@ -31,7 +31,7 @@ from lowerdeck.targets.tosa import build
 from lowerdeck.targets.tosa.profile import Profile
 from lowerdeck.targets.tosa.target import require_static_shapes
 
-_ERROR_WORTH_DOUBLING = 0.06
+_CHANNELS_PER_BRICK = 16  # the unit of the NPU's own layout
 _NO_NPU_RAN = (
     "No NPU ran. Cycles, time and memory are Vela's estimates, and numbers are checked by running "
     "the graphs given to Vela on Arm's TOSA reference model."
@@ -62,9 +62,9 @@ class EthosUTarget(PteTarget):
         self.support = Support(
             has_float=False,
             wide_matmul=self.emitter.is_u85,
-            error_worth_doubling=_ERROR_WORTH_DOUBLING,
             macs_per_element=self.settings.macs_per_element,
             macs_per_weight_byte=self.settings.macs_per_weight_byte,
+            channel_block=_CHANNELS_PER_BRICK,
             rules=rewrites_for(self.emitter),
         )
         self._graphs_written = 0
