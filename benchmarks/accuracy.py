@@ -66,7 +66,7 @@ def sentences(options):
     samples = list(zip(encoded["input_ids"][:, None], encoded["attention_mask"][:, None]))
     model = Logits()
     # Static quantization calibrates on some of the sentences, without their labels.
-    calibration = samples[: data.CALIBRATION_SIZE] if options.text == "int8" else None
+    calibration = samples[: data.CALIBRATION_SIZE] if options.text in ("int8", "int16x8") else None
     program = lowerdeck.compile(model, samples[0], options.target, options.text, calibration)
     unpadded = [(ids[:, : int(mask.sum())], mask[:, : int(mask.sum())]) for ids, mask in samples]
     before, after = accuracy(model, unpadded, labels), accuracy(saved(program), samples, labels)

@@ -1,5 +1,6 @@
 """XNNPACK lowerings of elementwise and movement operators, and the choice between int8 and float."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -32,6 +33,8 @@ _BINARY = {
     "prelu": "PReLU",
 }  # fmt: skip
 # Their formulas need no comparison, so they stay in the delegate. XNNPACK's own rsqrt is NaN at zero.
+_NARROW = 4
+_TILE = 32
 _BY_FORMULA = "silu hardsigmoid gelu_tanh reciprocal rsqrt trunc sign round atan acos asin cosh acosh".split()
 _MOST_CONCATENATED = 5
 
@@ -118,6 +121,20 @@ def movement(*operators: type[Node]) -> Callable[[F], F]:
 def reshape(node: ops.Reshape) -> Value:
     datatype(node)
     return reshaped(value_of(node.x), node.shape)
+
+
+@int8.on(ops.Transpose)
+def shuffle_channels(node: ops.Transpose) -> Value | None:
+    """Each tiny matrix of bytes would cost a whole tile, so channels trade places as long rows."""
+    last = node.rank - 1
+    if node.perm != (*range(last - 1), last, last - 1) or not is_static(node.shape):
+        return None
+    *leading, rows, columns = static(node.x.shape)
+    if not 1 < min(rows, columns) <= _NARROW or rows * columns > _TILE**2 or (count := math.prod(leading)) < _TILE:
+        return None
+    planes = transposed(reshaped(value_of(node.x), (count, rows * columns)), 1, 0)
+    planes = transposed(reshaped(planes, (rows, columns, count)), 1, 0, 2)
+    return reshaped(transposed(reshaped(planes, (rows * columns, count)), 1, 0), node.shape)
 
 
 @movement(ops.Transpose)
