@@ -76,6 +76,18 @@ def test_an_npu_equalizes_wide_layers_by_cutting_them(target, loud_layer, tmp_pa
     assert quality(program, model, images(4)) > 20
 
 
+@pytest.mark.parametrize("target", ["TOSA-1.0+INT+int16", "TOSA-0.80+BI", "ethos-u55-128", "ethos-u85-256"])
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+@pytest.mark.parametrize(("width", "epsilon"), [(24, 1e-12), (768, 1e-12), (768, 0.5), (2048, 1e-5)])
+def test_a_norm_keeps_faint_rows_beside_an_outlying_token(target, norm, width, epsilon):
+    model = norm(width, eps=epsilon).eval()
+    x = (torch.randn(1, 10, width) + 0.3) * 2 ** torch.arange(10.0)[:, None] / 2
+    x[0, -1, 3] = 1000
+    program = lowerdeck.compile(model, (x,), target, "int16x8", [x])
+    for ours, exact, faintness in zip(program.run(x)[0][0], model(x)[0].detach(), range(10)):
+        assert sqnr(ours, exact) > min(27 + 6 * faintness, 45)  # the input's own rounding leaves about 30 dB
+
+
 def test_a_collapse_is_refused_and_names_the_concatenation():
     model, inputs = CASES["boxes_and_scores_concat"]()
     with pytest.raises(VerificationError, match=r"destroys.*part 1 of the concatenation aten\.cat"):

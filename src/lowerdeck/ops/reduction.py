@@ -125,6 +125,8 @@ class Normalize(Node):
     x: Node
     epsilon: float
     centered: bool = True
+    has_faint_rows: bool = False
+    """Whether some rows span so few of the input's codes that integer arithmetic must amplify them."""
 
     def eval(self, x: Tensor) -> Tensor:
         return (F.layer_norm if self.centered else F.rms_norm)(x, x.shape[-1:], eps=self.epsilon)

@@ -13,6 +13,8 @@ from lowerdeck.quantize.result import Support
 from lowerdeck.quantize.sites import is_activation, is_entry
 from lowerdeck.quantize.weights import compensate, quantize_rows
 
+_FAINT_ROW = 256  # the deviation, in codes, below which rounding its squares costs a row over 0.1%
+
 
 def _as_float(node: Node) -> Node:
     return ops.Requantize(node, source=node.source) if node.quant else node
@@ -23,6 +25,12 @@ def _on_own_grid(constant: ops.Const, bits: int) -> Node:
         return constant
     low, high = constant.value.nan_to_num(0, 0, 0).aminmax()
     return constant.replace(quant=Quant.covering(float(low), float(high), bits))
+
+
+def _has_faint_rows(norm: ops.Normalize, grid: Quant, values: list[Tensor]) -> bool:
+    """As where a few outlying tokens set a range hundreds of times what the others need."""
+    powers = (x.var(-1, correction=0) if norm.centered else x.square().mean(-1) for x in values)
+    return not values or any(bool((power < (_FAINT_ROW * grid.scale) ** 2).any()) for power in powers)
 
 
 @dataclass
@@ -44,6 +52,8 @@ class Converter:
             return self._layer(old, node.replace(quant=grid), values_of)
         if not node.inputs:
             return node
+        if isinstance(node, ops.Normalize) and node.x.quant and node.x.quant.bits == 16:
+            node = node.replace(has_faint_rows=_has_faint_rows(node, node.x.quant, values_of(node.x)))
         if isinstance(node, ops.Clamp) and grid and node.x.quant == grid:
             saturates_alike = [*map(grid.code, node.bounds)] == [grid.lowest, grid.highest]
             return node.x if saturates_alike else node.replace(quant=grid)

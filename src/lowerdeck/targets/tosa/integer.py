@@ -19,6 +19,7 @@ from lowerdeck.targets.tosa.lower import COMPARISONS, common
 integer = Lowerings("integer TOSA", common)
 
 _TABLE_GAIN = 128  # a 16-bit table's result has seven fractional bits
+_MOST_ROW_GAIN = 8  # in bits
 
 
 @integer.on(ops.Requantize)
@@ -186,21 +187,49 @@ def _divide(t: Emitter, node: ops.Binary) -> Value:
     return t.to_grid(quotient, unit / 32767, node)
 
 
+def _deviations(t: Emitter, node: ops.Normalize, x: Value, extra_bits: int) -> Value:
+    """In int32: each element less its row's mean, if the norm is centered, with more fractional bits."""
+    (width,), gain = static(x.shape[-1:]), 2.0**extra_bits
+    if not node.centered:
+        return t.rescale(x, gain, "INT32")
+    total = t.reduce("REDUCE_SUM", t.rescale(x, 1.0, "INT32"), node.rank - 1)
+    if extra_bits:
+        mean = t.rescale(total, gain / width, "INT32")
+    else:  # operands of one width take an NPU one step
+        mean = t.rescale(t.rescale(total, 1 / width, "INT16"), 1.0, "INT32")
+    return t.op("SUB", t.rescale(x, gain, "INT32"), mean, bound=2 ** (16 + extra_bits))
+
+
 @integer.on(ops.Normalize)
 def normalize(t: Emitter, node: ops.Normalize) -> Value:
-    last, (width,) = node.rank - 1, static(node.shape[-1:])
+    (width,) = static(node.shape[-1:])
     require(width <= 16384, "its rows are too long for 32-bit sums")
-    deviations, unit = _as_int16(t, node.x)
-    if node.centered:
-        mean = t.rescale(t.reduce("REDUCE_SUM", t.rescale(deviations, 1.0, "INT32"), last), 1 / width, "INT16")
-        x, mean = (t.rescale(value, 1.0, "INT32") for value in (deviations, mean))
-        deviations, unit = t.rescale(t.op("SUB", x, mean, bound=2**16), 0.5, "INT16"), unit * 2
-    deviations = t.rescale(deviations, 1.0, "INT32")
     shift = max((width - 1).bit_length(), 2)
-    squares = t.rescale(t.op("MUL", deviations, deviations, bound=2**30), 2.0**-shift, "INT32")
-    floor = round(node.epsilon / unit**2 * width / 2**shift)
+    x, unit = _as_int16(t, node.x)
+    halved = int(node.centered)  # a difference takes one bit more
+    floor = node.epsilon / (unit * 2**halved) ** 2 * width / 2**shift
     require(floor < 2**30, "its epsilon dwarfs its input")
-    mantissa, steps = _inverse_root(t, t.op("ADD", t.reduce("REDUCE_SUM", squares, last), max(floor, 1)), 2)
+
+    def narrowed(wide: Value, bits: int) -> Value:
+        return t.rescale(t.rescale(wide, 2.0**-bits, "INT16"), 1.0, "INT32")
+
+    def energy(values: Value, epsilon: Value | int) -> Value:
+        squares = t.rescale(t.op("MUL", values, values, bound=2**30), 2.0**-shift, "INT32")
+        return t.op("ADD", t.reduce("REDUCE_SUM", squares, node.rank - 1), epsilon)
+
+    most_gain = min(_MOST_ROW_GAIN, int(math.log(2**30 / max(floor, 1), 4))) * node.has_faint_rows
+    fine = _deviations(t, node, x, max(most_gain - halved, 0))
+    deviations = narrowed(fine, max(most_gain, halved)) if most_gain or halved else fine
+    total = energy(deviations, max(round(floor), 1))
+    if most_gain > halved:
+        # A faint row's squares round to nothing. That first sum shows how far each row can be amplified.
+        spare_bits = t.op("ARITHMETIC_RIGHT_SHIFT", t.op("SUB", t.op("CLZ", total), shift + 2), 1)
+        dropped = t.op("SUB", most_gain, t.op("MINIMUM", t.op("MAXIMUM", spare_bits, 0), most_gain))
+        deviations = narrowed(t.op("ARITHMETIC_RIGHT_SHIFT", fine, dropped, round=True, bound=fine.bound), 0)
+        finest_floor = t.const(torch.full([1] * node.rank, round(floor * 4**most_gain)), "INT32")
+        epsilon = t.op("ARITHMETIC_RIGHT_SHIFT", finest_floor, t.op("ADD", dropped, dropped), round=True)
+        total = energy(deviations, t.op("MAXIMUM", epsilon, 1))
+    mantissa, steps = _inverse_root(t, total, 2)
     # No deviation exceeds the root of the sum of squares, so the product below stays inside 32 bits. The
     # result's scale goes into each row's factor, which leaves a plain shift: an NPU applies that for free.
     per_gain = 32767 * _TABLE_GAIN * 2**-0.5 * math.sqrt(2**shift / width) * grid(node).scale
