@@ -88,6 +88,26 @@ def test_a_norm_keeps_faint_rows_beside_an_outlying_token(target, norm, width, e
         assert sqnr(ours, exact) > min(27 + 6 * faintness, 45)  # the input's own rounding leaves about 30 dB
 
 
+def test_rare_samples_in_doubt_decide_what_is_widened():
+    model = nn.Sequential(nn.Linear(8, 1), nn.Tanh()).eval()
+    pool = torch.randn(8000, 1, 8) * 30
+    confidence = model(pool).abs().flatten()
+    sure, doubtful = pool[confidence > 0.99999], pool[(confidence > 0.2) & (confidence < 0.45)]
+    program = lowerdeck.compile(model, (sure[0],), "TOSA-1.0+INT+int16", "int8", [*sure[:28], *doubtful[:4]])
+    assert program.inputs[0].dtype == "int16"
+    assert quality(program, model, doubtful[4:]) > 12  # 8 dB if only the sure samples are heard
+
+
+@pytest.mark.parametrize("target", ["TOSA-1.0+INT", "TOSA-1.0+INT+int16", "ethos-u55-128", "ethos-u85-256"])
+@pytest.mark.parametrize("function", [nn.GELU, nn.SiLU, nn.Hardswish, nn.Softsign])
+@pytest.mark.parametrize("outlier", [600, 3000])
+def test_a_table_follows_a_bend_that_an_outlier_dwarfs(target, function, outlier):
+    x = torch.cat([torch.linspace(-4, 4, 254), torch.tensor([-outlier, outlier])])[None]
+    program = lowerdeck.compile(function(), (x,), target, "int8", [x], precision={"": "int16"})
+    step = outlier * 1.5 / 32767
+    assert (program.run(x)[0] - function()(x)).abs().max() < 3 * step
+
+
 def test_a_collapse_is_refused_and_names_the_concatenation():
     model, inputs = CASES["boxes_and_scores_concat"]()
     with pytest.raises(VerificationError, match=r"destroys.*part 1 of the concatenation aten\.cat"):

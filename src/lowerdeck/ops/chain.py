@@ -15,6 +15,8 @@ class Chain(Elementwise):
 
     x: Node
     body: Graph
+    needs_fine_table: bool = False
+    """Whether it bends too sharply near zero for one table over its input's 16-bit grid."""
 
     def eval(self, x: Tensor) -> Tensor:
         values = {self.body.inputs[0]: x}

@@ -12,13 +12,24 @@ from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
 from lowerdeck.quantize import equalize, pieces
 from lowerdeck.quantize.groups import Group, order_groups
-from lowerdeck.quantize.ranges import HEADROOM, Range, best_range, full_range, rare_value_risk, table_error, wide_error
+from lowerdeck.quantize.ranges import (
+    HEADROOM,
+    Range,
+    best_range,
+    full_range,
+    rare_value_risk,
+    table_error,
+    wide_error,
+    wide_reach,
+)
 from lowerdeck.quantize.statistics import Statistics
 from lowerdeck.quantize.widths import Widths, requested_widths
 
 _ERROR_WORTH_COMPENSATING = 1e-4
 _LONGEST_COMPENSATED_ROW = 1200
 _STEPS_PER_GATE = 2.5
+_STEPS_PER_FINE_TABLE = 4
+_NEGLIGIBLE_ERROR = 1e-6
 
 
 @dataclass
@@ -29,6 +40,7 @@ class Plan:
     scales: dict[Node, Tensor] = field(default_factory=dict)
     orders: dict[Node, Tensor] = field(default_factory=dict)
     cut_gates: set[Node] = field(default_factory=set)
+    fine_tables: set[Node] = field(default_factory=set)
     compensated: set[Node] = field(default_factory=set)
     weight_bits: dict[Node, int] = field(default_factory=dict)
     float_layers: set[Node] = field(default_factory=set)
@@ -36,15 +48,18 @@ class Plan:
     reasons: dict[Node, str] = field(default_factory=dict)
 
 
-def _choose_range(widths: Widths, site: Node, found: dict[Node, Statistics]) -> Range:
+def _choose_range(widths: Widths, site: Node, found: dict[Node, Statistics], sample_count: int) -> Range:
     graph, readers = widths.graph, widths.readers[site]
     # Clipped outputs would tie, and a table's rows may be rare without being unimportant.
     if None in readers or isinstance(site, ops.Cast | ops.Take) or any(isinstance(r, ops.ArgMax) for r in readers):
         return full_range(found[site])
-    reader, risk = graph.sole_user(site), rare_value_risk(site)
+    reader, function, after = graph.sole_user(site), None, found[site]
     if isinstance(reader, ops.Chain | ops.Clamp | ops.Unary) and reader in found:
-        return best_range(found[site], reader.eval, found[reader], risk)
-    return best_range(found[site], None, found[site], risk)
+        function, after = reader.eval, found[reader]
+    # One element of one sample did reach the extreme, which counts in a small and sensitive tensor.
+    span = float(after.high.max() - after.low.min())
+    one_element = float(after.sensitivity.sum()) * span**2 / max(site.numel * sample_count, 1)
+    return best_range(found[site], function, after, max(rare_value_risk(site), one_element))
 
 
 def make_plan(
@@ -57,7 +72,7 @@ def make_plan(
     all_wide: bool,
 ) -> Plan:
     graph, sites, support = widths.graph, widths.sites, widths.support
-    ranges = {site: _choose_range(widths, site, found) for site in sites.members if site not in preset}
+    ranges = {site: _choose_range(widths, site, found, sample_count) for site in sites.members if site not in preset}
     requested = requested_widths(graph, sites, precision, support)
     forced = {site: "as requested" if wide else None for site, wide in requested.items()}
     if support.has_float:
@@ -72,6 +87,7 @@ def make_plan(
             plan.grids[site], plan.errors[site] = Quant.covering(chosen.low, chosen.high), chosen.error
         else:
             plan.grids[site] = None if support.has_float else _wide_grid(widths, site, chosen, found[site], plan)
+    total_error = sum(plan.errors.values())
     for layer in graph.nodes:
         if isinstance(layer, ops.Conv | ops.Linear) and isinstance(layer.weight, ops.Const) and layer.x in sites.owner:
             error = _weight_error(layer, found[sites.owner[layer.x]], found[sites.owner[layer]])
@@ -82,10 +98,27 @@ def make_plan(
                     plan.float_layers.add(layer)
             is_chosen = all_wide or sites.owner[layer] in requested or not error
             plan.weight_bits[layer] = bits = 8 if is_chosen else widths.weight_bits(layer, error)
+            total_error += (error := error * 4 ** (8 - bits))
             is_short = layer.weight.value[0].numel() <= _LONGEST_COMPENSATED_ROW
-            if error * 4 ** (8 - bits) > _ERROR_WORTH_COMPENSATING and is_short:
+            if error > _ERROR_WORTH_COMPENSATING and is_short:
                 plan.compensated.add(layer)
+    plan.fine_tables = {node for node in graph.nodes if _needs_fine_table(node, plan, widths, found, total_error)}
     return plan
+
+
+def _needs_fine_table(
+    node: Node, plan: Plan, widths: Widths, found: dict[Node, Statistics], other_error: float
+) -> bool:
+    """Where one table's error outweighs the time of a second, or all the model's other errors together."""
+    if not isinstance(node, ops.Chain) or node not in found or node in plan.scales:
+        return False
+    site = widths.sites.owner[node.x]
+    grid = plan.grids[site]
+    if not grid or grid.bits != 16:
+        return False
+    price = widths.as_error(_STEPS_PER_FINE_TABLE * widths.cost(node))
+    error = table_error(grid.reach * grid.scale, found[site], node.eval, found[node])
+    return error > min(price, max(other_error, _NEGLIGIBLE_ERROR))
 
 
 def _equalize(
@@ -139,7 +172,7 @@ def _benefit(
         left = by_row if widths.support.has_float else wide_error(chosen)
         table = widths.graph.sole_user(site)
         if isinstance(table, ops.Chain) and table in found and has_table and not widths.support.has_float:
-            left += table_error(chosen, found[site], table.eval, found[table])
+            left += table_error(wide_reach(chosen), found[site], table.eval, found[table])
         return left if all_wide else min(chosen.error, left + widths.as_error(widths.widening_cost(site)))
 
     in_weights = sum(ranges[site].error - best.ranges[site].error for site in best.ranges) - best.gain

@@ -99,13 +99,13 @@ def wide_error(narrow: Range) -> float:
     return narrow.error * (2 * wide_reach(narrow) / 256 / width) ** 2 if width else 0
 
 
-def table_error(narrow: Range, seen: Statistics, function: Callable[[Tensor], Tensor], after: Statistics) -> float:
-    """The error of a 16-bit table, which draws straight lines between 513 points."""
-    if not seen.probes or len(after.probes) != len(seen.probes) or not wide_reach(narrow):
+def table_error(reach: float, seen: Statistics, function: Callable[[Tensor], Tensor], after: Statistics) -> float:
+    """The error of a 16-bit table, which draws straight lines between 513 points from -`reach` to `reach`."""
+    if not seen.probes or len(after.probes) != len(seen.probes) or not reach:
         return 0
-    values, segment = torch.cat(seen.probes), wide_reach(narrow) / 256
+    values, segment = torch.cat(seen.probes), reach / 256
     left = (values / segment).floor() * segment
     drawn = torch.lerp(function(left), function(left + segment), (values - left) / segment)
-    return _CLIPPING_PENALTY * float(
-        (drawn - function(values)).nan_to_num(0, 0, 0).square() @ torch.cat(after.probe_weights)
-    )
+    errors, weights = (drawn - function(values)).nan_to_num(0, 0, 0).square(), torch.cat(after.probe_weights)
+    # The probes pair up unless the table reads only a part of the site.
+    return _CLIPPING_PENALTY * float(errors @ weights if len(errors) == len(weights) else errors.mean() * weights.sum())

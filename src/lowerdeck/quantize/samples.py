@@ -28,6 +28,7 @@ class Calibration:
         self.count = 0
         self.kept: list[Sample] = []
         """An even draw from the samples streamed so far."""
+        self.kept_indices: list[int] = []
 
     @property
     def is_given(self) -> bool:
@@ -45,6 +46,7 @@ class Calibration:
             slot = len(self.kept) if len(self.kept) < room else draw.randrange(self.count)
             if slot < room:  # a copy, since a loader may reuse its buffers
                 self.kept[slot : slot + 1] = [[x.clone() for x in sample]]
+                self.kept_indices[slot : slot + 1] = [self.count - 1]
             self.progress(f"Calibrating on sample {self.count}")
             yield self.in_graph_order(sample)
         if not self.count:

@@ -21,10 +21,8 @@ from lowerdeck.quantize.result import Findings, Quantized, Support
 from lowerdeck.quantize.rounding import round_in_order
 from lowerdeck.quantize.samples import Calibration
 from lowerdeck.quantize.sites import Sites, find_sites
-from lowerdeck.quantize.statistics import measure_ranges, measure_sensitivity
+from lowerdeck.quantize.statistics import Runner, measure_ranges, measure_sensitivity, telling_samples
 from lowerdeck.quantize.widths import Widths
-
-_SENSITIVITY_SAMPLES = 8
 
 
 def quantize_statically(
@@ -44,9 +42,12 @@ def quantize_statically(
         by_channel = dict.fromkeys(sites.members, False) | {
             n: True for g in groups for n in g.nodes if n in sites.members
         }
-        found = measure_ranges(graph, by_channel, itertools.chain([first], stream))
+        runner = Runner(graph)
+        found = measure_ranges(runner, by_channel, itertools.chain([first], stream))
         calibration.progress("Measuring sensitivity")
-        measure_sensitivity(graph, found, [*map(calibration.in_graph_order, calibration.kept[:_SENSITIVITY_SAMPLES])])
+        shares = telling_samples(runner.output_sizes, calibration.kept_indices)
+        telling = [(calibration.in_graph_order(calibration.kept[place]), share) for place, share in shares.items()]
+        measure_sensitivity(graph, found, telling)
         widths = Widths(graph, sites, support)
         plan = make_plan(widths, groups, found, preset, precision, calibration.count, all_wide)
 
@@ -55,6 +56,7 @@ def quantize_statically(
 
     def equalized(old: Node, node: Node) -> Node:
         node = pieces.reordered(old, node, plan.orders)
+        node = node.replace(needs_fine_table=True) if old in plan.fine_tables else node
         is_wide = bool(old.inputs) and sites.owner.get(old.inputs[0]) in plan.reasons
         if old in plan.cut_gates and isinstance(node, ops.Chain):
             parts = pieces.cut(node, plan.scales[old])

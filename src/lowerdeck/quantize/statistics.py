@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean, median
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from lowerdeck.quantize.outputs import centered, channel_groups
 from lowerdeck.quantize.samples import Sample
 
 _PROBES_PER_SAMPLE = 1024
+_SENSITIVITY_SAMPLES = 8
+_FAINT = 0.5  # of the median size of the outputs
+_FAINTEST = 0.25  # an output nearer zero than this is not held to a finer error
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Runner:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.state: dict[str, Tensor] = {}
+        self.output_sizes: list[float] = []
 
     def run(self, sample: Sample, observe: Observer) -> list[Tensor]:
         def with_state(node: Node, value: Tensor) -> Tensor | None:
@@ -58,6 +63,8 @@ class Runner:
         except (RuntimeError, IndexError) as error:
             raise InputError(f"the model fails on a calibration sample: {error}") from error
         self.state = {name: x.detach() for name, x in zip(self.graph.updates, results[len(self.graph.outputs) :])}
+        outputs = (x.detach().float() for x in results[: len(self.graph.outputs)] if x.is_floating_point())
+        self.output_sizes.append(math.hypot(*(float(centered(x.nan_to_num(0, 0, 0)).norm()) for x in outputs)))
         return results
 
 
@@ -65,7 +72,7 @@ def _rows(value: Tensor, by_channel: bool) -> Tensor:
     return value.reshape(-1, value.shape[-1] if by_channel else 1)
 
 
-def measure_ranges(graph: Graph, by_channel: dict[Node, bool], samples: Iterable[Sample]) -> dict[Node, Statistics]:
+def measure_ranges(runner: Runner, by_channel: dict[Node, bool], samples: Iterable[Sample]) -> dict[Node, Statistics]:
     found: dict[Node, Statistics] = {}
 
     def observe(node: Node, value: Tensor) -> None:
@@ -84,7 +91,6 @@ def measure_ranges(graph: Graph, by_channel: dict[Node, bool], samples: Iterable
         seen.usual_high += high
         seen.usual_extremes = seen.usual_extremes[0] + lowest, seen.usual_extremes[1] + highest
 
-    runner = Runner(graph)
     count = sum(1 for sample in samples if runner.run(sample, observe) is not None)
     for seen in found.values():
         seen.usual_low /= count
@@ -93,41 +99,57 @@ def measure_ranges(graph: Graph, by_channel: dict[Node, bool], samples: Iterable
     return {node: found.get(node) or Statistics(*torch.zeros(4, 1)) for node in by_channel}
 
 
-def measure_sensitivity(graph: Graph, found: dict[Node, Statistics], samples: Sequence[Sample]) -> None:
+def telling_samples(output_sizes: Sequence[float], at_hand: Sequence[int]) -> dict[int, float]:
+    """Which places in `at_hand` to measure sensitivity on, and the share of all samples that each stands for.
+
+    A classifier that is sure of its answer feels a thousandth of what one in doubt does. Samples with faint
+    outputs are few and carry most of the error, so they are sought out.
+    """
+    usual = median(output_sizes)
+    sizes = dict(enumerate(output_sizes[index] for index in at_hand))
+    faint = [place for place, size in sizes.items() if size < _FAINT * usual][: _SENSITIVITY_SAMPLES // 2]
+    others = [place for place, size in sizes.items() if size >= _FAINT * usual][: _SENSITIVITY_SAMPLES - len(faint)]
+    faint_share = fmean(size < _FAINT * usual for size in output_sizes) * bool(faint) if others else 1
+    return {place: (1 - faint_share) / len(others) for place in others} | {
+        place: faint_share / len(faint) * min(sizes[place] / (_FAINTEST * usual), 1) ** 2 for place in faint
+    }
+
+
+def measure_sensitivity(graph: Graph, found: dict[Node, Statistics], samples: Iterable[tuple[Sample, float]]) -> None:
     """One backward pass per sample, from random signs at the outputs, measures all sites at once."""
     generator = torch.Generator().manual_seed(0)
     values: dict[Node, Tensor] = {}
 
-    def record(seen: Statistics, value: Tensor, gradient: Tensor | None) -> None:
+    def record(seen: Statistics, share: float, value: Tensor, gradient: Tensor | None) -> None:
         if gradient is None:
             return
         by_channel = len(seen.low) > 1
-        weights = gradient.square().div_(len(samples)).nan_to_num_(0, 0, 0)
+        weights = gradient.square().mul_(share).nan_to_num_(0, 0, 0)
         seen.sensitivity = seen.sensitivity + (_rows(weights, True).sum(0) if by_channel else weights.sum())
         rows = _rows(value, value.dim() > 0)
         rows = rows[:: max(len(rows) // 61, 1) | 1]
         spans = (rows.amax(1) - rows.amin(1)) / (seen.high.max() - seen.low.min())
-        seen.share_left_by_row += float(spans.nan_to_num_(0, 1).square().mean()) / len(samples)
+        seen.share_left_by_row += float(spans.nan_to_num_(0, 1).square().mean()) * share
         if by_channel:
-            seen.variance = seen.variance + rows.square().mean(0) / len(samples)
+            seen.variance = seen.variance + rows.square().mean(0) * share
         stride = _stride(value.numel())
         picked = slice(len(seen.probes) * 7 % stride, None, stride)
         seen.probes.append(value.reshape(-1)[picked].nan_to_num(0, 0, 0))
         seen.probe_weights.append(weights.reshape(-1)[picked] * stride)
 
-    def observe(node: Node, value: Tensor) -> Tensor:
+    def observe(share: float, node: Node, value: Tensor) -> Tensor:
         if node.quant and node.inputs:  # rounding has no gradient
             value = compute(node, values)
         if node in found and value.numel():
             value = value.view_as(value) if value.requires_grad else value.clone().requires_grad_()
-            value.register_hook(partial(record, found[node], value.detach()))
+            value.register_hook(partial(record, found[node], share, value.detach()))
         values[node] = value
         return value
 
     runner = Runner(graph)
-    for sample in samples:
+    for sample, share in samples:
         with torch.enable_grad():
-            results = runner.run(sample, observe)
+            results = runner.run(sample, partial(observe, share))
             pairs = [
                 (x, _direction(node, x.detach(), generator))
                 for node, x in zip(graph.results, results)

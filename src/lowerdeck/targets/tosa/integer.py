@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lowerdeck import ops
 from lowerdeck.errors import require
@@ -104,6 +105,25 @@ def table16(t: Emitter, x: Value, entries: Tensor) -> Value:
     return t.reshape(t.op("ADD", base, t.op("MUL", slope, t.reshape(fraction, slope.shape)), bound=bound), x.shape)
 
 
+def _fine_table(exact: Tensor, entries: Tensor) -> tuple[int, Tensor]:
+    """The best zoom on the middle of a table, and entries for what that table's straight lines miss there.
+
+    The fine table ends on points of the coarse one, so it adds nothing where the zoomed input saturates.
+    """
+
+    def lines_through(points: Tensor, length: int) -> Tensor:
+        return F.interpolate(points.float()[None, None], length, mode="linear", align_corners=True)[0, 0]
+
+    missed = exact - lines_through(entries, len(exact))
+    candidates = []
+    for zoom in (2**bits for bits in range(1, 8)):
+        middle = missed[32768 - 32768 // zoom : 32769 + 32768 // zoom]
+        corrections = middle[:: 128 // zoom].round().clamp(-16383, 16383)
+        left = (middle - lines_through(corrections, len(middle))).square().sum() - middle.square().sum()
+        candidates.append((float(left), zoom, corrections.long()))
+    return min(candidates, key=lambda candidate: candidate[0])[1:]
+
+
 def lookup(t: Emitter, x: Node, function: Callable[[Tensor], Tensor], node: Node) -> Value:
     source, result = grid(x), grid(node)
     if source.bits == result.bits == 8:
@@ -111,14 +131,24 @@ def lookup(t: Emitter, x: Node, function: Callable[[Tensor], Tensor], node: Node
         return t.op("TABLE", t[x], table=tuple(codes.tolist()))
     # Each 8-bit code lands on an entry of its own, so that nothing is interpolated.
     wide = Quant(source.scale / _TABLE_GAIN, 0, 16) if source.bits == 8 else source
-    values = function(wide.dequantize(torch.arange(-32768, 32769, 128))).nan_to_num()
-    values = values.clamp(*result.dequantize(torch.tensor([result.lowest, result.highest])).tolist())
+    limits = result.dequantize(torch.tensor([result.lowest, result.highest])).tolist()
+
+    def exact(codes: Tensor) -> Tensor:
+        return function(wide.dequantize(codes)).nan_to_num().clamp(*limits)
+
+    values = exact(torch.arange(-32768, 32769, 128))
     # Neighbouring entries may differ by no more than 16 bits can hold.
     unit = max(result.reach * result.scale, float(values.diff().abs().max()) * 1.001) / 32767
     unit = result.scale if result.bits == 16 and unit <= result.scale * 1.0001 else unit
     entries = (values / unit).round().clamp(-32767, 32767).long()
+    position = t.on_grid_of(x, x.replace(quant=wide))
+    drawn = table16(t, position, entries)
+    if isinstance(node, ops.Chain) and node.needs_fine_table:
+        zoom, corrections = _fine_table(exact(torch.arange(-32768, 32769)) / unit, entries)
+        fine = table16(t, t.rescale(position, float(zoom), "INT16"), corrections)
+        drawn = t.op("ADD", drawn, fine, bound=drawn.bound + fine.bound)
     # Narrowed to 16 bits first, since an NPU's table does exactly that by itself.
-    found = t.rescale(table16(t, t.on_grid_of(x, x.replace(quant=wide)), entries), 1 / _TABLE_GAIN, "INT16")
+    found = t.rescale(drawn, 1 / _TABLE_GAIN, "INT16")
     return found if unit == result.scale else t.to_grid(found, unit, node)
 
 
