@@ -9,11 +9,12 @@ from torch import Tensor
 from lowerdeck import ops
 from lowerdeck.ir.node import Node
 from lowerdeck.ir.quant import Quant
+from lowerdeck.ir.size import upper
 from lowerdeck.quantize.result import Support
 from lowerdeck.quantize.sites import is_activation, is_entry
 from lowerdeck.quantize.weights import compensate, quantize_rows
 
-_FAINT_ROW = 256  # the deviation, in codes, below which rounding its squares costs a row over 0.1%
+_FAINT_POWER = 16  # in squared codes, times the row's width; below it, rounding the squares can cost 1%
 
 
 def _as_float(node: Node) -> Node:
@@ -30,7 +31,8 @@ def _on_own_grid(constant: ops.Const, bits: int) -> Node:
 def _has_faint_rows(norm: ops.Normalize, grid: Quant, values: list[Tensor]) -> bool:
     """As where a few outlying tokens set a range hundreds of times what the others need."""
     powers = (x.var(-1, correction=0) if norm.centered else x.square().mean(-1) for x in values)
-    return not values or any(bool((power < (_FAINT_ROW * grid.scale) ** 2).any()) for power in powers)
+    least = _FAINT_POWER * max(upper(norm.shape[-1]), 256) * grid.scale**2
+    return not values or any(bool((power < least).any()) for power in powers)
 
 
 @dataclass

@@ -28,7 +28,7 @@ from lowerdeck.quantize.widths import Widths, requested_widths
 _ERROR_WORTH_COMPENSATING = 1e-4
 _LONGEST_COMPENSATED_ROW = 1200
 _STEPS_PER_GATE = 2.5
-_STEPS_PER_FINE_TABLE = 4
+_STEPS_PER_FINE_TABLE = 10  # by Vela's estimates for U55
 _NEGLIGIBLE_ERROR = 1e-6
 
 

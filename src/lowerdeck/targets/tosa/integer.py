@@ -142,13 +142,17 @@ def lookup(t: Emitter, x: Node, function: Callable[[Tensor], Tensor], node: Node
     unit = result.scale if result.bits == 16 and unit <= result.scale * 1.0001 else unit
     entries = (values / unit).round().clamp(-32767, 32767).long()
     position = t.on_grid_of(x, x.replace(quant=wide))
-    drawn = table16(t, position, entries)
+
+    def look_up(position: Value, entries: Tensor) -> Value:
+        # Narrowed to 16 bits at once, since an NPU's table does exactly that by itself.
+        return t.rescale(table16(t, position, entries), 1 / _TABLE_GAIN, "INT16")
+
+    found = look_up(position, entries)
     if isinstance(node, ops.Chain) and node.needs_fine_table:
         zoom, corrections = _fine_table(exact(torch.arange(-32768, 32769)) / unit, entries)
-        fine = table16(t, t.rescale(position, float(zoom), "INT16"), corrections)
-        drawn = t.op("ADD", drawn, fine, bound=drawn.bound + fine.bound)
-    # Narrowed to 16 bits first, since an NPU's table does exactly that by itself.
-    found = t.rescale(drawn, 1 / _TABLE_GAIN, "INT16")
+        fine = look_up(t.rescale(position, float(zoom), "INT16"), corrections)
+        parts = (t.rescale(part, 1.0, "INT32") for part in (found, fine))
+        return t.to_grid(t.op("ADD", *parts, bound=2**16), unit, node)
     return found if unit == result.scale else t.to_grid(found, unit, node)
 
 
