@@ -8,7 +8,7 @@ from lowerdeck.ir.node import Node
 from lowerdeck.ir.rewrite import rewrite
 from lowerdeck.quantize.result import Findings, Quantized
 from lowerdeck.quantize.samples import Calibration
-from lowerdeck.quantize.statistics import Runner, measure_ranges
+from lowerdeck.quantize.statistics import measure_ranges
 from lowerdeck.transforms.simplify import tidy
 
 _LARGEST = torch.finfo(torch.float16).max / 8  # with room for inputs that were not seen
@@ -25,7 +25,7 @@ def _has_half_form(node: Node) -> bool:
 def to_half(graph: Graph, calibration: Calibration, requested: dict[Node, str]) -> Quantized:
     floats = [node for node in graph.nodes if node.dtype == torch.float32]
     samples = calibration.stream() if calibration.is_given else [calibration.in_graph_order(calibration.example)]
-    found = measure_ranges(Runner(graph), dict.fromkeys(floats, False), samples)
+    found, _ = measure_ranges(graph, dict.fromkeys(floats, False), samples)
     sizes = {node: float(torch.maximum(-seen.low, seen.high)) for node, seen in found.items()}
     findings = Findings()
 

@@ -98,7 +98,8 @@ def make_plan(
                     plan.float_layers.add(layer)
             is_chosen = all_wide or sites.owner[layer] in requested or not error
             plan.weight_bits[layer] = bits = 8 if is_chosen else widths.weight_bits(layer, error)
-            total_error += (error := error * 4 ** (8 - bits))
+            error *= 4 ** (8 - bits)
+            total_error += error
             is_short = layer.weight.value[0].numel() <= _LONGEST_COMPENSATED_ROW
             if error > _ERROR_WORTH_COMPENSATING and is_short:
                 plan.compensated.add(layer)

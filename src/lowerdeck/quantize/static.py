@@ -21,7 +21,7 @@ from lowerdeck.quantize.result import Findings, Quantized, Support
 from lowerdeck.quantize.rounding import round_in_order
 from lowerdeck.quantize.samples import Calibration
 from lowerdeck.quantize.sites import Sites, find_sites
-from lowerdeck.quantize.statistics import Runner, measure_ranges, measure_sensitivity, telling_samples
+from lowerdeck.quantize.statistics import measure_ranges, measure_sensitivity, telling_samples
 from lowerdeck.quantize.widths import Widths
 
 
@@ -42,10 +42,9 @@ def quantize_statically(
         by_channel = dict.fromkeys(sites.members, False) | {
             n: True for g in groups for n in g.nodes if n in sites.members
         }
-        runner = Runner(graph)
-        found = measure_ranges(runner, by_channel, itertools.chain([first], stream))
+        found, output_sizes = measure_ranges(graph, by_channel, itertools.chain([first], stream))
         calibration.progress("Measuring sensitivity")
-        shares = telling_samples(runner.output_sizes, calibration.kept_indices)
+        shares = telling_samples(output_sizes, calibration.kept_indices)
         telling = [(calibration.in_graph_order(calibration.kept[place]), share) for place, share in shares.items()]
         measure_sensitivity(graph, found, telling)
         widths = Widths(graph, sites, support)

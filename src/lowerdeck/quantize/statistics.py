@@ -51,7 +51,6 @@ class Runner:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.state: dict[str, Tensor] = {}
-        self.output_sizes: list[float] = []
 
     def run(self, sample: Sample, observe: Observer) -> list[Tensor]:
         def with_state(node: Node, value: Tensor) -> Tensor | None:
@@ -63,8 +62,6 @@ class Runner:
         except (RuntimeError, IndexError) as error:
             raise InputError(f"the model fails on a calibration sample: {error}") from error
         self.state = {name: x.detach() for name, x in zip(self.graph.updates, results[len(self.graph.outputs) :])}
-        outputs = (x.detach().float() for x in results[: len(self.graph.outputs)] if x.is_floating_point())
-        self.output_sizes.append(math.hypot(*(float(centered(x.nan_to_num(0, 0, 0)).norm()) for x in outputs)))
         return results
 
 
@@ -72,7 +69,15 @@ def _rows(value: Tensor, by_channel: bool) -> Tensor:
     return value.reshape(-1, value.shape[-1] if by_channel else 1)
 
 
-def measure_ranges(runner: Runner, by_channel: dict[Node, bool], samples: Iterable[Sample]) -> dict[Node, Statistics]:
+def _size(outputs: Iterable[Tensor]) -> float:
+    floats = (x.float().nan_to_num(0, 0, 0) for x in outputs if x.is_floating_point())
+    return math.hypot(*(float(centered(x).norm()) for x in floats))
+
+
+def measure_ranges(
+    graph: Graph, by_channel: dict[Node, bool], samples: Iterable[Sample]
+) -> tuple[dict[Node, Statistics], list[float]]:
+    """Also gives the size of each sample's outputs."""
     found: dict[Node, Statistics] = {}
 
     def observe(node: Node, value: Tensor) -> None:
@@ -91,12 +96,14 @@ def measure_ranges(runner: Runner, by_channel: dict[Node, bool], samples: Iterab
         seen.usual_high += high
         seen.usual_extremes = seen.usual_extremes[0] + lowest, seen.usual_extremes[1] + highest
 
-    count = sum(1 for sample in samples if runner.run(sample, observe) is not None)
+    runner = Runner(graph)
+    output_sizes = [_size(runner.run(sample, observe)[: len(graph.outputs)]) for sample in samples]
+    count = len(output_sizes)
     for seen in found.values():
         seen.usual_low /= count
         seen.usual_high /= count
         seen.usual_extremes = seen.usual_extremes[0] / count, seen.usual_extremes[1] / count
-    return {node: found.get(node) or Statistics(*torch.zeros(4, 1)) for node in by_channel}
+    return {node: found.get(node) or Statistics(*torch.zeros(4, 1)) for node in by_channel}, output_sizes
 
 
 def telling_samples(output_sizes: Sequence[float], at_hand: Sequence[int]) -> dict[int, float]:
@@ -109,7 +116,8 @@ def telling_samples(output_sizes: Sequence[float], at_hand: Sequence[int]) -> di
     sizes = dict(enumerate(output_sizes[index] for index in at_hand))
     faint = [place for place, size in sizes.items() if size < _FAINT * usual][: _SENSITIVITY_SAMPLES // 2]
     others = [place for place, size in sizes.items() if size >= _FAINT * usual][: _SENSITIVITY_SAMPLES - len(faint)]
-    faint_share = fmean(size < _FAINT * usual for size in output_sizes) * bool(faint) if others else 1
+    # With only one kind at hand, that kind stands for all samples.
+    faint_share = fmean(size < _FAINT * usual for size in output_sizes) if faint and others else float(bool(faint))
     return {place: (1 - faint_share) / len(others) for place in others} | {
         place: faint_share / len(faint) * min(sizes[place] / (_FAINTEST * usual), 1) ** 2 for place in faint
     }
